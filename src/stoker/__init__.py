@@ -1,0 +1,39 @@
+"""Stoker keeps training fed: it finds what a run is waiting for, and removes the wait.
+
+The public interface is what `__all__` lists here and in `stoker.vision`. Names are imported on first
+use, so `import stoker` loads neither NumPy nor Numba.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stoker import vision
+    from stoker.data.dataset import Dataset, concat, source
+    from stoker.data.loader import Loader
+    from stoker.errors import StokerError
+    from stoker.sources.opening import open
+
+__version__ = "0.1.0"
+__all__ = ["Dataset", "Loader", "StokerError", "concat", "open", "source", "vision"]
+
+_HOMES = {
+    "Dataset": "stoker.data.dataset",
+    "Loader": "stoker.data.loader",
+    "StokerError": "stoker.errors",
+    "concat": "stoker.data.dataset",
+    "open": "stoker.sources.opening",
+    "source": "stoker.data.dataset",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+    value = getattr(import_module(_HOMES[name]), name) if name in _HOMES else import_module(f"stoker.{name}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

@@ -1,0 +1,1 @@
+"""`Dataset`, `Loader` and everything between them. Knows nothing of images or file formats."""

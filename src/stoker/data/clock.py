@@ -1,0 +1,45 @@
+"""Time, CPU time and counts for each stage of a pipeline."""
+
+import threading
+from time import perf_counter, thread_time
+
+from stoker.record.types import StageTimes
+
+
+class Clock:
+    """A stopwatch for one task on one thread. Every moment belongs to the next lap that is named."""
+
+    def __init__(self) -> None:
+        self.stages: dict[str, StageTimes] = {}
+        self._wall, self._cpu = perf_counter(), thread_time()
+
+    def lap(self, stage: str, samples: int) -> None:
+        wall, cpu = perf_counter(), thread_time()
+        times = self.stages.get(stage)
+        if times is None:
+            times = self.stages[stage] = StageTimes(stage)
+        times.samples += samples
+        times.wall_s += wall - self._wall
+        times.cpu_s += cpu - self._cpu
+        self._wall, self._cpu = wall, cpu
+
+
+class Ledger:
+    """The sum of every finished task's clock."""
+
+    def __init__(self) -> None:
+        self._stages: dict[str, StageTimes] = {}
+        self._lock = threading.Lock()
+
+    def add(self, clock: Clock) -> None:
+        with self._lock:
+            for name, times in clock.stages.items():
+                total = self._stages.setdefault(name, times)
+                if total is not times:
+                    total.samples += times.samples
+                    total.wall_s += times.wall_s
+                    total.cpu_s += times.cpu_s
+
+    def stages(self) -> list[StageTimes]:
+        with self._lock:
+            return [StageTimes(**vars(times)) for times in self._stages.values()]

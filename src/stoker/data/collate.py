@@ -1,0 +1,82 @@
+"""Turn samples into a batch: the same nesting, with arrays and numbers stacked along a new first axis."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.data.memory import Pool
+from stoker.data.tree import like
+from stoker.errors import DataError
+
+_NUMBER = bool | int | float | complex | np.number | np.bool_
+_ARRAY_MARKS = "__array__", "__array_interface__"  # tensors have the first, Pillow's images the second
+
+
+def collate(samples: Sequence[Any], name: Callable[[int], str], pool: Pool, path: str = "") -> Any:
+    """`name(i)` says where sample i came from. Strings and unknown objects are gathered in a list."""
+    kinds = [_kind(sample) for sample in samples]
+    first, kind = samples[0], kinds[0]
+    if {"number", "numbers", "array"}.issuperset(kinds) and len(set(kinds)) > 1:
+        kind = "array"
+    elif "other" in kinds and not {"dict", "sequence", "array"}.intersection(kinds):
+        kind = "other"
+    else:
+        _require_same(kinds, "is of the kind {}", name, path)
+    if kind == "dict":
+        _require_same([sorted(map(str, sample)) for sample in samples], "has the fields {}", name, path)
+        return {key: collate([s[key] for s in samples], name, pool, f"{path}[{key!r}]") for key in first}
+    if kind == "sequence":
+        _require_same([len(sample) for sample in samples], "has {} items", name, path)
+        columns = enumerate(zip(*samples, strict=True))
+        return like(first, (collate(column, name, pool, f"{path}[{i}]") for i, column in columns))
+    if kind == "number":
+        return np.array(samples)
+    if kind == "other":
+        return list(samples)
+    if str(getattr(first, "dtype", "")).startswith(("torch.bfloat", "torch.float8")):  # not in NumPy
+        import torch
+
+        _require_same([tuple(sample.shape) for sample in samples], "has the shape {}", name, path)
+        return torch.stack(list(samples))
+    arrays = [
+        np.asarray(sample.detach().cpu() if hasattr(sample, "detach") else sample) for sample in samples
+    ]
+    _require_same([array.shape for array in arrays], "has the shape {}", name, path)
+    out = pool.empty((len(arrays), *arrays[0].shape), np.result_type(*{array.dtype for array in arrays}))
+    return np.stack(arrays, out=out)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, _NUMBER):
+        return "number"
+    if isinstance(value, np.ndarray):
+        return "array"
+    if isinstance(value, Mapping):
+        return "dict"
+    if isinstance(value, list):
+        inner = value
+        while isinstance(inner, list) and inner and all(isinstance(item, list) for item in inner):
+            inner = inner[0] if len({len(item) for item in inner}) == 1 else [None]
+        if all(isinstance(item, _NUMBER) for item in inner):
+            return "numbers"
+        if inner is not value or all(isinstance(item, str | bytes) for item in value):
+            return "other"
+    if isinstance(value, tuple | list):
+        return "sequence"
+    is_array = not isinstance(value, str | bytes) and any(hasattr(type(value), m) for m in _ARRAY_MARKS)
+    return "array" if is_array else "other"
+
+
+def _require_same(traits: list[Any], says: str, name: Callable[[int], str], path: str) -> None:
+    other = next((i for i, trait in enumerate(traits) if trait != traits[0]), None)
+    if other is None:
+        return
+    remedy = "Make them alike in a map before batch, or pass your own function as batch(collate=...)."
+    if "shape" in says and path.endswith("['image']"):
+        remedy = "Give the images one size first, such as with .map(vision.Resize((224, 224)))."
+    what = f"sample{path}" if path else "the sample"
+    raise DataError(
+        f"Cannot make a batch: {what} {says.format(traits[0])} in {name(0)}, "
+        f"but {says.format(traits[other])} in {name(other)}. {remedy}"
+    )

@@ -1,0 +1,98 @@
+"""The steps of an epoch whose length is known: any of them can be computed directly.
+
+An epoch is a row of slots. Global batch b covers `stride` of them, where `stride` is the batch size times
+the world size, and the cursor counts the slots delivered. Resuming with another stride just cuts the rest
+of the row differently.
+
+If the batches themselves are shuffled, repeated or counted, the row is laid out in cells of the stride
+with which the epoch began, and a short batch leaves its cell partly empty. The cursor then holds that
+cell size too.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoker.data.batching import Assignment, Context, Work
+from stoker.data.order import Order, Samples
+from stoker.data.program import Program
+from stoker.data.recipe import ENDLESS, Change, Move, Recipe
+from stoker.data.sharding import Shard
+from stoker.kernels.randomness import Indices, Keys, derive_each, derive_key
+
+_BATCH_ORDER_SALT = 1
+
+
+def sample_keys(key: int, slots: Indices) -> Keys:
+    """The keys from which the samples in these slots draw their randomness."""
+    return derive_each(np.full(len(slots), derive_key(key, -2), np.uint64), slots)
+
+
+class IndexedPlan:
+    def __init__(self, recipe: Recipe, shard: Shard, fuse: bool) -> None:
+        samples, self._batch, after = recipe.around_batch()
+        self._samples = Samples(samples, (), fuse)
+        self._after_batch = Program([step for step in after if isinstance(step, Change)], fuse)
+        self._batch_moves = [step for step in after if isinstance(step, Move)]
+        self._shard = shard
+        self._stride = (self._batch.size if self._batch else 1) * shard.world_size
+        self._drop_last = bool(self._batch and self._batch.drop_last)
+
+    def _batch_order(self, cell: int) -> Order:
+        whole, short = divmod(self._samples.length, cell)
+        batches = ENDLESS if self._samples.length == ENDLESS else whole + (short > 0 and not self._drop_last)
+        return Order(batches, self._batch_moves, _BATCH_ORDER_SALT)
+
+    def step_count(self, key: int) -> int:
+        """For this rank, in the epoch with this key."""
+        order = self._batch_order(self._stride)
+        whole, short = divmod(self._samples.length, self._stride)
+        if order.length == ENDLESS or not short or self._shard.share(short):
+            return order.length
+        batches, _ = order.trace(np.arange(order.length), np.full(order.length, key, np.uint64))
+        return int(np.count_nonzero(batches != whole))
+
+    def assignments(self, key: int, cursor: Any, context: Context) -> Iterator[Assignment]:
+        return self.starting_at(key, *(cursor or [0]))
+
+    def step(self, key: int, number: int) -> Assignment:
+        return next(self.starting_at(key, number * self._stride))
+
+    def starting_at(self, key: int, start: int, cell: int | None = None) -> Iterator[Assignment]:
+        cell = cell or self._stride
+        order = self._batch_order(cell)
+        end = min(order.length * cell, ENDLESS) if order else self._samples.length
+        while start < end:
+            stop = min(start + self._stride, end)
+            if order:
+                slots = np.arange(start, stop)
+                batches, keys = order.trace(slots // cell, np.full(len(slots), key, np.uint64))
+                positions = batches * cell + slots % cell
+                filled = np.flatnonzero(positions < self._samples.length)
+                count, share = len(filled), self._shard.share(len(filled))
+                mine = filled[share.start : share.stop]
+                slots, positions, keys = slots[mine], positions[mine], keys[mine]
+            else:
+                count, share = stop - start, self._shard.share(stop - start)
+                slots = positions = np.arange(start + share.start, start + share.stop)
+                keys = np.full(len(slots), key, np.uint64)
+            start = stop
+            if not share or (self._drop_last and count < self._stride):
+                continue
+            works = self._works(positions, keys, sample_keys(key, slots))
+            spares = partial(self._spares, key, int(positions[-1])) if self._shard.pad else None
+            yield Assignment(works, [stop, cell] if order else [stop], self._batch, self._after_batch, spares)
+
+    def _works(self, positions: Indices, order_keys: Keys, keys: Keys) -> list[Work]:
+        found = self._samples.locate(positions, order_keys, np.arange(len(positions)))
+        return [
+            Work(program, source, indices, keys[slots], slots) for program, source, indices, slots in found
+        ]
+
+    def _spares(self, key: int, last: int) -> Iterator[Work]:
+        length = self._samples.length
+        for position in range(last + 1, last + length):
+            positions = np.array([position % length])
+            yield from self._works(positions, np.full(1, key, np.uint64), sample_keys(key ^ 1, positions))

@@ -1,0 +1,254 @@
+"""`Loader`: how a `Dataset` is fed to a training loop."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import count
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from stoker.data.arguments import one_of, whole_number
+from stoker.data.batching import Context, Delivery
+from stoker.data.clock import Ledger
+from stoker.data.dataset import Dataset, count_steps
+from stoker.data.explain import explain
+from stoker.data.indexed_plan import IndexedPlan
+from stoker.data.memory import Pool
+from stoker.data.order import length_of
+from stoker.data.recipe import Filter, Recipe, Repeat, Take
+from stoker.data.sharding import Shard
+from stoker.data.skipping import Skipped
+from stoker.data.state import Position, describe_order, from_state, to_state
+from stoker.data.stream_plan import StreamPlan, plan_for
+from stoker.data.workers import Cancelled, Job, Prefetcher, Workers, holding_turn
+from stoker.errors import UsageError
+from stoker.host.cores import available_cores
+from stoker.host.launcher import launched_rank
+from stoker.kernels.randomness import derive_key
+from stoker.record.types import LoaderTimes
+
+if TYPE_CHECKING:
+    from stoker.data.tensors import Tensors
+
+
+class Loader:
+    """Feeds a `Dataset` from worker threads. Each `for` loop over it is the next epoch.
+
+    What it yields depends only on the data, `seed`, the epoch and the rank, never on `workers`.
+
+    Args:
+        workers: The number of threads, 0 for none, or "auto" for this rank's share of the usable cores.
+        rank, world_size: Which share of each global batch to yield. They default to the launcher's.
+        output: "numpy", or "torch" for tensors that share the arrays' memory.
+        device: Where to put the tensors; it implies `output="torch"`.
+        on_error: "raise", or "skip" to log a bad sample and leave it out of its batch.
+        pad: Whether to repeat a few samples so that all ranks take the same number of steps. Pass False
+            for evaluation, where each sample must count exactly once.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        *,
+        seed: int = 0,
+        workers: int | Literal["auto"] = "auto",
+        rank: int | None = None,
+        world_size: int | None = None,
+        output: Literal["numpy", "torch"] = "numpy",
+        device: Any = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        pad: bool = True,
+    ) -> None:
+        if not isinstance(data, Dataset):
+            raise UsageError(
+                f"Loader takes a stoker.Dataset, not a {type(data).__name__}. "
+                "Make one with stoker.open(path) or stoker.source(samples)."
+            )
+        self._recipe = data._recipe
+        shard = _shard_for(self._recipe, rank, world_size, pad)
+        self._plan = plan_for(self._recipe, shard, fuse=True)
+        self._order = describe_order(self._recipe, shard.world_size)
+        self._skip = one_of("on_error", on_error, ["raise", "skip"]) == "skip"
+        self._tensors: Tensors | None = None
+        if one_of("output", output, ["numpy", "torch"]) == "torch" or device is not None:
+            from stoker.data.tensors import tensors_for
+
+            self._tensors = tensors_for(device)
+        cores = available_cores()
+        threads = cores if workers == "auto" else whole_number('workers, unless "auto",', workers, 0)
+        self._times = LoaderTimes(threads, cores)
+        self._ledger, self._skipped = Ledger(), Skipped()
+        self._position = Position(whole_number("seed", seed))
+        self._begun = False  # whether a loop has begun the epoch of `_position` and not reached its end
+        self._turn = 0  # counts loops, so that a superseded one can tell
+        self._running: _Running | None = None
+
+    def __len__(self) -> int:
+        """This rank's steps in a whole epoch."""
+        return count_steps(self._plan, derive_key(self._position.seed, self._position.epoch))
+
+    def __bool__(self) -> bool:
+        return isinstance(self._plan, StreamPlan) or self._plan.step_count(0) > 0
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._begun:
+            self._position = Position(self._position.seed, self._position.epoch + 1)
+        if self._begun or (self._running and self._running.forked):
+            self.close()
+        self._begun = True
+        self._turn += 1
+        return self._epoch(self._turn)
+
+    def _epoch(self, turn: int) -> Iterator[Any]:
+        finished = False
+        try:
+            self._require_current(turn)
+            last = asked = perf_counter()
+            running = self._running = self._running or self._start()
+            running.start()
+            while (delivery := running.batches.get()) is not None:
+                if delivery.failures:
+                    self._skipped.add(delivery.failures, self._samples_at_stake())
+                if not delivery.samples:
+                    continue
+                ready = [running.take(delivery)]
+                self._position.cursor = delivery.cursor
+                now = perf_counter()
+                self._times.note_step(delivery.samples, waited=now - asked, elapsed=now - last)
+                last = now
+                del delivery
+                yield ready.pop()  # this frame keeps no reference, so the user's is the last
+                asked = perf_counter()
+                self._require_current(turn)
+            finished = True
+        except Cancelled:
+            raise UsageError("The loader was closed while this loop was waiting for a batch.") from None
+        finally:
+            if turn == self._turn:
+                if finished:
+                    self._position, self._begun = (
+                        Position(self._position.seed, self._position.epoch + 1),
+                        False,
+                    )
+                if not finished or self._recipe.has_iterable:
+                    self.close()
+
+    def _require_current(self, turn: int) -> None:
+        if turn != self._turn:
+            raise UsageError(
+                "This iterator's epoch is over: the loader was closed, given a state or iterated again. "
+                "For two loops at once, make two loaders."
+            )
+
+    def _start(self) -> "_Running":
+        pool = Pool(self._tensors.allocate) if self._tensors else Pool()
+        workers = Workers(0 if holding_turn() else self._times.workers, self._ledger)
+        context = Context(workers, pool, self._skip, self._tensors.convert if self._tensors else None)
+        # Starting an iterable may have effects, so that waits until its epoch is asked for.
+        jobs = _jobs(self._plan, replace(self._position), context, one_epoch=self._recipe.has_iterable)
+        return _Running(Prefetcher(jobs, workers), pool, self._tensors)
+
+    def _samples_at_stake(self) -> int:
+        if self._recipe.has_iterable:
+            return self._times.samples // (self._position.epoch + 1) + len(self._skipped.problems)
+        samples = self._recipe.around_batch()[0]
+        return min(self._recipe.source_size, samples.source_size if samples.is_stream else length_of(samples))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, as plain JSON values. It is the same on every rank."""
+        return to_state(self._position, self._order)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop finish the saved epoch, with the saved seed.
+
+        The workers, batch size and world size may differ from those at the time of saving.
+        """
+        position = from_state(state, self._order)
+        self.close()
+        self._position, self._begun = position, False
+
+    def explain(self) -> str:
+        """How long the loop waited, and the time, CPU time and sample count of each stage."""
+        return explain(times_of(self))
+
+    def close(self) -> None:
+        """Stop the threads and free what was prefetched. A later loop starts them again."""
+        self._turn += 1
+        running, self._running = self._running, None
+        if running is not None:
+            running.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def times_of(loader: Loader) -> LoaderTimes:
+    return replace(loader._times, stages=loader._ledger.stages(), skipped=dict(loader._skipped.problems))
+
+
+class _Running:
+    """A loader's threads and memory. The threads hold no reference to this, so dropping it stops them."""
+
+    def __init__(self, batches: Prefetcher[Delivery], pool: Pool, tensors: "Tensors | None") -> None:
+        self.batches, self._tensors = batches, tensors
+        self.stop = weakref.finalize(self, _stop, batches, pool, tensors)
+        self._started = False
+        self._sent: tuple[Delivery, Any] | None = None
+
+    @property
+    def forked(self) -> bool:
+        return self.batches.workers.forked
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            self.batches.start()
+
+    def take(self, delivery: Delivery) -> Any:
+        """The delivery's batch, on its device. The next one sets out for there now, if it is ready."""
+        tensors = self._tensors
+        if tensors is None:
+            return delivery.value
+        early, self._sent = self._sent, None
+        batch = tensors.receive(early[1] if early and early[0] is delivery else tensors.send(delivery.value))
+        if tensors.overlaps and (following := self.batches.peek()) is not None:
+            self._sent = following, tensors.send(following.value)
+        return batch
+
+
+def _stop(batches: Prefetcher[Delivery], pool: Pool, tensors: "Tensors | None") -> None:
+    pool.close()
+    batches.stop()
+    if tensors is not None and not batches.workers.forked:
+        tensors.drain()
+
+
+def _jobs(
+    plan: IndexedPlan | StreamPlan, start: Position, context: Context, one_epoch: bool
+) -> Iterator[Job[Delivery] | None]:
+    """Every job from `start` on, with None after each epoch."""
+    for epoch in [start.epoch] if one_epoch else count(start.epoch):
+        cursor = start.cursor if epoch == start.epoch else None
+        yield from map(context.job, plan.assignments(derive_key(start.seed, epoch), cursor, context))
+        yield None
+
+
+def _shard_for(recipe: Recipe, rank: int | None, world_size: int | None, pad: bool) -> Shard:
+    if rank is None or world_size is None:
+        launched, launched_size = launched_rank()
+        if rank is None and world_size is not None and world_size != 1 and launched_size == 1:
+            raise UsageError(f"world_size is {world_size}, but no launcher has set a rank. Pass rank= too.")
+        rank = (0 if world_size == 1 else launched) if rank is None else rank
+        world_size = launched_size if world_size is None else world_size
+    rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
+    if rank >= world_size:
+        raise UsageError(f"rank must be below world_size, but they are {rank} and {world_size}.")
+    if world_size > 1 and pad and recipe.has(Filter) and not recipe.follows(Take | Repeat, Filter):
+        raise UsageError(
+            f"A filtered data set has no length, so nothing fixes the number of steps on {world_size} ranks. "
+            "Follow the filter with take(n) or repeat(), or pass pad=False to evaluate."
+        )
+    return Shard(rank, world_size, bool(pad))

@@ -1,0 +1,86 @@
+"""Memory for batches. Fresh pages cost more than filling them, so a buffer is reused once nobody holds it."""
+
+import contextlib
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Buffer = NDArray[np.uint8]
+SMALL_BYTES = 64 << 10  # malloc reuses these well enough
+_IDLE_BYTES = 256 << 20
+_ALIGNMENT = 64
+
+
+def aligned_buffer(size: int) -> Buffer:
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size]
+
+
+class _Lease:
+    """The base of a pooled array. Every view and tensor of it keeps this alive, so it dies with the last."""
+
+    def __init__(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any], pool: "Pool") -> None:
+        self._buffer, self._pool = buffer, pool
+        self.__array_interface__ = {**buffer.__array_interface__, "shape": shape, "typestr": dtype.str}
+
+    def __del__(self) -> None:
+        self._pool.give_back(self._buffer)
+
+
+class Pool:
+    """Takes no lock: a buffer can come back at any moment, on any thread, from the garbage collector."""
+
+    def __init__(self, allocate: Callable[[int], Buffer] = aligned_buffer) -> None:
+        self._allocate = allocate
+        self._idle: deque[Buffer] = deque()
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        dtype = np.dtype(dtype)
+        size = math.prod(shape) * dtype.itemsize
+        if size <= SMALL_BYTES or dtype.kind not in "biufc":
+            return np.empty(shape, dtype)
+        return np.asarray(_Lease(self._take(size), shape, dtype, self))
+
+    def _take(self, size: int) -> Buffer:
+        with contextlib.suppress(IndexError):  # another thread took the last one
+            for _ in range(len(self._idle)):
+                buffer = self._idle.pop()
+                if size <= len(buffer) <= 4 * size:
+                    return buffer
+                self._idle.appendleft(buffer)
+        return self._allocate(size)
+
+    def give_back(self, buffer: Buffer) -> None:
+        self._idle.append(buffer)
+        while len(self._idle) > 3 and sum(map(len, self._idle.copy())) > _IDLE_BYTES:
+            try:
+                self._idle.popleft()
+            except IndexError:
+                return
+
+    def close(self) -> None:
+        """Free what is idle, and whatever comes back later."""
+        self._idle = deque(maxlen=0)
+
+
+class BatchMemory:
+    """The arrays of one batch, which its pieces fill side by side."""
+
+    def __init__(self, size: int, pool: Pool) -> None:
+        self.size, self.pool = size, pool
+        self.arrays: dict[str, NDArray[Any]] = {}
+        self._lock = threading.Lock()
+
+    def claim(self, field: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any] | None:
+        """The field's array, or None if another piece has already given it another shape or type."""
+        with self._lock:
+            if field not in self.arrays:
+                self.arrays[field] = self.pool.empty((self.size, *shape), dtype)
+        array = self.arrays[field]
+        return array if array.shape[1:] == shape and array.dtype == dtype else None

@@ -1,0 +1,130 @@
+"""A few samples of one batch on their way through the steps: the unit of work of every worker."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from stoker.data.clock import Clock
+from stoker.data.memory import BatchMemory
+from stoker.data.sources import Column, Source, value_at
+from stoker.data.workers import Shift
+from stoker.errors import DataError, SampleError, StorageError, UsageError
+from stoker.kernels.randomness import Indices, Keys
+
+
+class Rows(NamedTuple):
+    """One field of a piece, not yet copied out: the value for its i-th sample is `column[indices[i]]`."""
+
+    column: Column
+    indices: Indices
+
+
+@dataclass
+class Failure:
+    slot: int
+    sample: str
+    problem: str
+    cause: BaseException
+
+    def error(self) -> SampleError:
+        error = SampleError(
+            f"{self.sample}: {self.problem} "
+            'To leave bad samples out instead, use on_error="skip" (--on-error skip).'
+        )
+        error.__cause__ = self.cause
+        return error
+
+
+class Piece:
+    """Sample i is `samples[i]`, if there are any, with the fields in `table` laid over it.
+
+    Built-in operators read and write the table, which costs no Python for each sample. A user's function
+    needs whole samples, and gets them from `whole_samples`.
+    """
+
+    def __init__(self, source: Source, indices: Indices, keys: Keys, slots: Indices, shift: Shift) -> None:
+        self.source, self.indices, self.keys, self.slots = source, indices, keys, slots
+        self.shift = shift
+        self.clock: Clock = shift.clock
+        self.samples: list[Any] | None = None
+        self.table: dict[str, Rows] = {}
+        self.failures: list[Failure] = []
+        self._leaving: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def name(self, i: int) -> str:
+        return self.source.name(int(self.indices[i]))
+
+    def each(self, step: str, function: Callable[[int], Any]) -> list[Any]:
+        """`function(i)` for each sample. One that fails gets None, and leaves at the next `sweep`."""
+        results: list[Any] = [None] * len(self)
+        for i in range(len(self)):
+            self.shift.check()
+            if i not in self._leaving:
+                try:
+                    results[i] = function(i)
+                except Exception as error:
+                    self.fail(i, step, error)
+        return results
+
+    def fail(self, i: int, step: str, error: Exception) -> None:
+        if isinstance(error, StorageError | MemoryError):
+            raise error
+        if isinstance(error, UsageError):
+            raise UsageError(f"{self.name(i)}: {error}") from error
+        problem = str(error)
+        if not isinstance(error, DataError):
+            problem = f"{step} raised {type(error).__name__}: {problem.rstrip('.')}."
+        self.failures.append(Failure(int(self.slots[i]), self.name(i), problem, error))
+        self.drop(i)
+
+    def drop(self, i: int) -> None:
+        self._leaving.add(i)
+
+    def sweep(self) -> None:
+        """Remove the samples that failed or were dropped."""
+        if not self._leaving:
+            return
+        kept = [i for i in range(len(self)) if i not in self._leaving]
+        self._leaving = set()
+        self.indices, self.keys, self.slots = self.indices[kept], self.keys[kept], self.slots[kept]
+        self.table = {field: Rows(rows.column, rows.indices[kept]) for field, rows in self.table.items()}
+        if self.samples is not None:
+            self.samples = [self.samples[i] for i in kept]
+
+    def set_field(self, field: str, values: list[Any]) -> None:
+        self.table[field] = Rows(values, np.arange(len(values)))
+
+    def load_fields(self) -> None:
+        """Read the fields that are still on disk."""
+        for field, rows in list(self.table.items()):
+            if not isinstance(rows.column, np.ndarray | list):
+                self._load(field, rows)
+        self.sweep()
+
+    def _load(self, field: str, rows: Rows) -> None:
+        self.set_field(field, self.each("reading", lambda i: rows.column[int(rows.indices[i])]))
+        self.clock.lap(f"read {field}", len(self))
+
+    def whole_samples(self) -> list[Any]:
+        self.load_fields()
+        if self.table:
+            under: list[Mapping[str, Any]] = self.samples or [{}] * len(self)
+            self.samples = [
+                {**under[i], **{f: value_at(rows.column, rows.indices[i]) for f, rows in self.table.items()}}
+                for i in range(len(self))
+            ]
+            self.table = {}
+        return self.samples or []
+
+
+class Stage(Protocol):
+    def piece_size(self, columns: Mapping[str, Any]) -> int | None:
+        """How many rows of these arrays are best given at once; None if the stage works sample by sample."""
+
+    def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
+        """Change the piece. The last stage is given the batch, and may write its results straight there."""

@@ -1,0 +1,163 @@
+"""The stages that a piece goes through, made from a recipe's maps and filters."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from stoker.data.memory import BatchMemory
+from stoker.data.piece import Piece, Rows, Stage
+from stoker.data.recipe import ENDLESS, Change, Filter, Map, Operator, Relabel
+from stoker.data.sources import Columns, Source
+from stoker.data.tree import like
+from stoker.errors import UsageError
+
+# Small enough to share one batch among all cores, large enough that handing it out costs little.
+_PIECE_SAMPLES = 8
+_PIECE_BYTES = 4 << 20
+
+
+class Program:
+    """With `fuse`, neighbouring operators become one stage. Without, each step runs on whole samples."""
+
+    def __init__(self, changes: Sequence[Change], fuse: bool) -> None:
+        self._fuse = fuse
+        self._stages: list[Stage] = []
+        self._piece_sizes: dict[Source, int] = {}
+        for join, group in groupby(changes, key=_join_of):
+            run: list[Any] = list(group)
+            if join is None:
+                self._stages += [_Relabelling(c) if isinstance(c, Relabel) else _Call(c) for c in run]
+            else:
+                chain = [(change.function, change.salt) for change in run]
+                self._stages += [join(chain)] if fuse else [join([link]) for link in chain]
+
+    def __bool__(self) -> bool:
+        return bool(self._stages)
+
+    def piece_size(self, source: Source) -> int:
+        columns = source.columns if isinstance(source, Columns) else {}
+        arrays = [column for column in columns.values() if isinstance(column, np.ndarray)]
+        if not arrays or len(arrays) < len(columns):
+            return _PIECE_SAMPLES
+        if source not in self._piece_sizes:
+            by_bytes = _PIECE_BYTES * len(source) // max(1, sum(array.nbytes for array in arrays))
+            sizes = [by_bytes, *(stage.piece_size(columns) or 0 for stage in self._stages)]
+            self._piece_sizes[source] = max(_PIECE_SAMPLES, min(sizes))
+        return self._piece_sizes[source]
+
+    def run(self, piece: Piece, batch: BatchMemory | None) -> Piece:
+        source = piece.source
+        if isinstance(source, Columns):
+            piece.table = {field: Rows(column, piece.indices) for field, column in source.columns.items()}
+        else:
+            indices = piece.indices.tolist()
+            with piece.shift.turn(source.threadsafe):
+                piece.samples = piece.each("reading", lambda i: source.read(indices[i]))
+            piece.clock.lap("read", len(piece))
+            piece.sweep()
+        for stage in self._stages:
+            if not self._fuse:
+                piece.whole_samples()
+            if len(piece):
+                stage(piece, batch if stage is self._stages[-1] else None)
+                piece.sweep()
+        piece.load_fields()
+        if batch is not None:
+            _copy_arrays(piece, batch)
+        return piece
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """A function's name; a lambda's includes its line, since a pipeline may have several."""
+    function = getattr(function, "func", function)  # functools.partial
+    name = getattr(function, "__name__", type(function).__name__)
+    return f"lambda at line {function.__code__.co_firstlineno}" if name == "<lambda>" else name
+
+
+def _join_of(change: Change) -> Callable[[Sequence[tuple[Any, int]]], Stage] | None:
+    return (
+        change.function._fuse if isinstance(change, Map) and isinstance(change.function, Operator) else None
+    )
+
+
+def _copy_arrays(piece: Piece, batch: BatchMemory) -> None:
+    """Move rows of arrays into the batch here, where every worker takes a share of the copying."""
+    for field, (column, indices) in piece.table.items():
+        if not isinstance(column, np.ndarray) or column is batch.arrays.get(field):
+            continue
+        if (
+            column.dtype.kind in "biufc"
+            and (out := batch.claim(field, column.shape[1:], column.dtype)) is not None
+        ):
+            out[piece.slots] = column[indices]
+            piece.table[field] = Rows(out, piece.slots)
+    piece.clock.lap("batch", 0)
+
+
+class _Call:
+    """A user's function, called for each sample."""
+
+    def __init__(self, step: Map | Filter) -> None:
+        assert callable(step.function)
+        self._step, self._function = step, step.function
+        self._name = f"{'filter' if isinstance(step, Filter) else 'map'}({name_of(step.function)})"
+        try:
+            self._wants_rng = "rng" in inspect.signature(step.function).parameters
+        except (TypeError, ValueError):  # many built-in functions have no signature
+            self._wants_rng = False
+
+    def piece_size(self, columns: Mapping[str, Any]) -> None:
+        return None
+
+    def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
+        samples = piece.whole_samples()
+
+        def call(i: int) -> Any:
+            if self._wants_rng:
+                rng = np.random.Generator(np.random.PCG64([int(piece.keys[i]), self._step.salt]))
+                result = self._function(samples[i], rng=rng)
+            else:
+                result = self._function(samples[i])
+            if isinstance(self._step, Filter):
+                if not result:
+                    piece.drop(i)
+                return samples[i]
+            if result is None:
+                raise UsageError(f"{self._name} returned None. Return the sample; to drop it, use filter.")
+            return result
+
+        with piece.shift.turn(self._step.threadsafe):
+            piece.samples = piece.each(self._name, call)
+        piece.clock.lap(self._name, len(piece))
+
+
+class _Relabelling:
+    def __init__(self, step: Relabel) -> None:
+        self._labels = step.labels
+
+    def piece_size(self, columns: Mapping[str, Any]) -> int:
+        return ENDLESS
+
+    def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
+        rows = piece.table.get("label")
+        if rows is not None and isinstance(rows.column, np.ndarray):
+            piece.table["label"] = Rows(self._merged(rows.column[rows.indices]), np.arange(len(piece)))
+        else:
+            samples = piece.whole_samples()
+            piece.samples = piece.each("concat", lambda i: self._relabelled(samples[i]))
+
+    def _merged(self, labels: Any) -> Any:
+        return np.where(labels < 0, labels, self._labels[np.maximum(labels, 0)])  # negative: unlabelled
+
+    def _relabelled(self, sample: Any) -> Any:
+        if isinstance(sample, Mapping) and "label" in sample:
+            return {**sample, "label": int(self._merged(int(sample["label"])))}
+        if isinstance(sample, tuple | list) and len(sample) == 2:
+            return like(sample, (sample[0], int(self._merged(int(sample[1])))))
+        raise UsageError(
+            'concat merges classes by name, so it needs dicts with a "label", or (input, label) pairs. '
+            "Apply the map that changes this after concat."
+        )

@@ -1,0 +1,157 @@
+"""The immutable description behind a `Dataset`: a source and the steps that follow it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.data.sources import Classes, Reiterable, Source
+from stoker.kernels.randomness import Indices
+
+if TYPE_CHECKING:
+    from stoker.data.piece import Stage
+
+ENDLESS = 2**62  # the length of `repeat()`
+
+
+class Operator(ABC):
+    """A built-in step. It is data, so a run of operators can be planned as a whole."""
+
+    @staticmethod
+    @abstractmethod
+    def _fuse(chain: Sequence[tuple[Any, int]]) -> Stage:
+        """One stage for neighbouring (operator, salt) pairs that share this function."""
+
+    def _check_ready(self) -> None:  # noqa: B027
+        """Raise if the operator cannot be a step yet."""
+
+
+@dataclass(frozen=True)
+class Map:
+    function: Callable[..., Any] | Operator
+    threadsafe: bool
+    salt: int  # sets this step's random draws apart from every other step's
+
+
+@dataclass(frozen=True)
+class Filter:
+    function: Callable[..., Any]
+    threadsafe: bool
+    salt: int
+
+
+@dataclass(frozen=True, eq=False)
+class Relabel:
+    """Turns a part's labels into those of the data set that it was joined into."""
+
+    labels: Indices
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    block: int
+    buffer: int
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted:
+    weights: NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Select:
+    indices: Indices
+
+
+@dataclass(frozen=True)
+class Take:
+    count: int
+
+
+@dataclass(frozen=True)
+class Repeat:
+    times: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int
+    drop_last: bool
+    collate: Callable[[list[Any]], Any] | None
+
+
+Change = Map | Filter | Relabel  # steps that look at samples
+Move = Shuffle | Weighted | Select | Take | Repeat  # steps that only choose and arrange positions
+Step = Change | Move | Batch
+
+
+@dataclass(frozen=True)
+class Joined:
+    parts: tuple[Recipe, ...]
+    classes: Classes | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: Source | Reiterable | Joined
+    steps: tuple[Step, ...] = ()
+
+    def then(self, *steps: Step) -> Recipe:
+        return Recipe(self.source, (*self.steps, *steps))
+
+    @property
+    def parts(self) -> tuple[Recipe, ...]:
+        return self.source.parts if isinstance(self.source, Joined) else ()
+
+    def has(self, kind: Any) -> bool:
+        return any(isinstance(step, kind) for step in self.steps) or any(p.has(kind) for p in self.parts)
+
+    def paths(self) -> Iterator[tuple[Source | Reiterable, tuple[Step, ...]]]:
+        """Each underlying source, with every step that its samples go through."""
+        if not isinstance(self.source, Joined):
+            yield self.source, self.steps
+        for part in self.parts:
+            for source, steps in part.paths():
+                yield source, (*steps, *self.steps)
+
+    def follows(self, later: Any, earlier: Any) -> bool:
+        """Whether some sample meets a step of the kind `later` after one of the kind `earlier`."""
+        for _, steps in self.paths():
+            first = next((i for i, step in enumerate(steps) if isinstance(step, earlier)), len(steps))
+            if any(isinstance(step, later) for step in steps[first + 1 :]):
+                return True
+        return False
+
+    @property
+    def has_iterable(self) -> bool:
+        return any(isinstance(source, Reiterable) for source, _ in self.paths())
+
+    @property
+    def is_stream(self) -> bool:
+        return self.has_iterable or self.has(Filter) or self.follows(Batch, Batch)
+
+    @property
+    def source_size(self) -> int:
+        """How many samples the sources hold, iterables aside."""
+        return sum(len(source) for source, _ in self.paths() if isinstance(source, Source))
+
+    def next_salt(self) -> int:
+        return max(sum(isinstance(step, Map | Filter) for step in steps) for _, steps in self.paths())
+
+    def around_batch(self) -> tuple[Recipe, Batch | None, tuple[Step, ...]]:
+        """The samples, the batch that ranks share out, and the steps after it.
+
+        Batches that go through a filter are shared out whole, like samples, so they count as samples here.
+        """
+        for number in reversed(range(len(self.steps))):
+            step = self.steps[number]
+            if isinstance(step, Filter):
+                break
+            if isinstance(step, Batch):
+                return Recipe(self.source, self.steps[:number]), step, self.steps[number + 1 :]
+        return self, None, ()

@@ -1,0 +1,190 @@
+"""What a `Dataset` starts from: samples that can be read by index, or an iterable that can be run again."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from stoker.data.tree import map_leaves
+from stoker.errors import UsageError
+from stoker.kernels.randomness import Indices
+
+Classes = tuple[str, ...]
+
+
+class Column(Protocol):
+    """One field of every sample: an array, or something that reads a value when it is indexed."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+def value_at(column: Column, index: int) -> Any:
+    """A value that the caller may change without changing the column. Whole numbers come as `int`."""
+    value = column[index]
+    if not isinstance(column, np.ndarray):
+        return value
+    if isinstance(value, np.ndarray):
+        return np.array(value)
+    return value.item() if column.dtype == np.int64 or column.dtype.kind == "U" else value
+
+
+class Source(ABC):
+    threadsafe = True
+    classes: Classes | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int) -> Any: ...
+
+    def name(self, index: int) -> str:
+        """How an error refers to this sample."""
+        return f"sample {index}"
+
+    def labels(self) -> Indices | None:
+        """Every sample's label, if that is known without reading the samples."""
+        return None
+
+
+class Columns(Source):
+    """Dict samples stored field by field, so that built-in operators can take many at a time."""
+
+    def __init__(
+        self,
+        columns: Mapping[str, Column],
+        classes: Sequence[str] | None = None,
+        namer: Callable[[int], str] | None = None,
+    ) -> None:
+        self.columns = dict(columns)
+        self.classes = None if classes is None else tuple(classes)
+        self._namer = namer
+        lengths = {field: len(column) for field, column in columns.items()}
+        if len(set(lengths.values())) != 1:
+            raise UsageError(f"The fields must be equally long, but their lengths are {lengths}.")
+        self._length = next(iter(lengths.values()))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, index: int) -> dict[str, Any]:
+        return {field: value_at(column, index) for field, column in self.columns.items()}
+
+    def name(self, index: int) -> str:
+        return self._namer(index) if self._namer else super().name(index)
+
+    def labels(self) -> Indices | None:
+        column = self.columns.get("label")
+        return _as_labels(column) if isinstance(column, np.ndarray) else None
+
+
+class Indexed(Source):
+    """A user's object with `__len__` and `__getitem__`."""
+
+    def __init__(self, items: Any, threadsafe: bool) -> None:
+        self._items, self._length = items, len(items)
+        self._stored = type(items) in (list, tuple, range, np.ndarray, np.memmap)
+        self.threadsafe = threadsafe or self._stored
+        self.classes = _classes_of(items)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, index: int) -> Any:
+        # Steps often change a sample in place, and the next epoch must not see that.
+        if isinstance(self._items, np.ndarray):
+            return value_at(self._items, index)
+        return map_leaves(_copied, self._items[index]) if self._stored else _shell(self._items[index])
+
+    def labels(self) -> Indices | None:
+        items = self._items
+        if isinstance(items, list | tuple):
+            if all(isinstance(item, dict) and np.isscalar(item.get("label")) for item in items):
+                return _as_labels([item["label"] for item in items])
+        elif hasattr(items, "targets") and getattr(items, "target_transform", None) is None:  # torchvision
+            return _as_labels(items.targets) if len(items.targets) == len(items) else None
+        elif "label" in (getattr(items, "column_names", None) or ()):  # Hugging Face
+            return _as_labels(list(items["label"]))
+        return None
+
+
+class Listed(Source):
+    """Values that a stream has already produced, on their way through its remaining steps."""
+
+    def __init__(self, values: Sequence[Any], names: Sequence[str]) -> None:
+        self._values, self._names = values, names
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def read(self, index: int) -> Any:
+        return _shell(self._values[index])
+
+    def name(self, index: int) -> str:
+        return self._names[index]
+
+
+@dataclass(frozen=True)
+class Reiterable:
+    items: Iterable[Any]
+    classes: Classes | None = None
+
+
+def wrap(items: Any, threadsafe: bool) -> Source | Reiterable:
+    """The source behind `stoker.source`."""
+    kind = type(items).__name__
+    if isinstance(items, str | bytes) or hasattr(items, "__fspath__"):
+        raise UsageError(f"stoker.source takes samples, not a path. Use stoker.open({items!r}).")
+    if isinstance(items, Mapping):
+        if not items or not all(isinstance(column, np.ndarray | list) for column in items.values()):
+            raise UsageError(
+                f"A {kind} given to stoker.source must map each field to an array or a list, but its keys "
+                f"are {list(items)[:5]}. If they are splits, pass one of them."
+            )
+        return Columns(items)
+    if isinstance(items, set | frozenset):
+        raise UsageError("A set has no reproducible order. Pass sorted(...) of it to stoker.source.")
+    # An IterableDataset inherits a __getitem__ that only raises, and may well have a length.
+    streams = any(base.__name__ == "IterableDataset" for base in type(items).__mro__)
+    if hasattr(items, "__len__") and hasattr(items, "__getitem__") and not streams:
+        return Indexed(items, threadsafe)
+    if hasattr(items, "__iter__") and not _runs_once(items):
+        return Reiterable(items, _classes_of(items))
+    raise UsageError(
+        f"stoker.source needs something that can be read again in every epoch, and a {kind} cannot. "
+        "Pass a sequence, or an object whose __iter__ starts from the beginning."
+    )
+
+
+def _runs_once(items: Any) -> bool:
+    # A user's class with __next__ may rewind itself in __iter__; generators and built-in iterators cannot.
+    return hasattr(items, "__next__") and not hasattr(items.__iter__, "__code__")
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf.clone() if hasattr(leaf, "clone") else leaf
+
+
+def _shell(sample: Any) -> Any:
+    return dict(sample) if type(sample) is dict else sample
+
+
+def _as_labels(values: Any) -> Indices | None:
+    if isinstance(values, list) and values and np.ndim(values[0]) != 0:
+        return None
+    labels = np.asarray(values)
+    if labels.ndim != 1 or labels.dtype.kind not in "iubU":
+        return None
+    if labels.dtype.kind == "U":
+        labels = np.unique(labels, return_inverse=True)[1]
+    return labels.astype(np.int64, copy=False)
+
+
+def _classes_of(items: Any) -> Classes | None:
+    features = getattr(items, "features", None)
+    names = getattr(features.get("label"), "names", None) if isinstance(features, Mapping) else None
+    names = getattr(items, "classes", names)
+    return tuple(map(str, names)) if isinstance(names, list | tuple) else None

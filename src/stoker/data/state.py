@@ -1,0 +1,79 @@
+"""The stored form of a loader's position. `docs/stored-formats.md` describes it."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.data.recipe import Batch, Change, Filter, Recipe, Select, Shuffle, Step, Take, Weighted
+from stoker.data.sources import Source
+from stoker.errors import UsageError
+
+VERSION = 1
+
+
+@dataclass
+class Position:
+    seed: int
+    epoch: int = 0
+    cursor: Any = None  # None at the start of the epoch
+
+
+def describe_order(recipe: Recipe, world_size: int) -> str:
+    """What a cursor depends on. Maps, workers, the batch size and the world size are free to change."""
+    if recipe.parts:
+        words = [f"concat({'; '.join(describe_order(part, 1) for part in recipe.parts)})"]
+    else:
+        words = [f"{len(recipe.source)} samples" if isinstance(recipe.source, Source) else "iterable"]
+    for step in recipe.steps:
+        if isinstance(step, Batch) and recipe.is_stream and recipe.follows(Shuffle | Filter | Batch, Batch):
+            # Here the cursor counts whole batches of a stream, which cannot be cut again.
+            shared = step is recipe.around_batch()[1]
+            words.append(f"batch({step.size * (world_size if shared else 1)})")
+        elif isinstance(step, Filter) or not isinstance(step, Change):
+            words.append(_word(step))
+    return ", ".join(words)
+
+
+def _word(step: Step) -> str:
+    match step:
+        case Shuffle(block, buffer):
+            return f"shuffle({block}, {buffer})"
+        case Select(indices):
+            return f"split({len(indices)})"
+        case Take(count):
+            return f"take({count})"
+        case Weighted():
+            return "sample"
+    return type(step).__name__.lower()
+
+
+def to_state(position: Position, order: str) -> dict[str, Any]:
+    return {"version": VERSION, "order": order, **copy.deepcopy(vars(position))}
+
+
+def from_state(state: Any, order: str) -> Position:
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > VERSION:
+        raise UsageError(f"This loader state has version {version}, from a later Stoker. Upgrade to load it.")
+    if (
+        version != VERSION
+        or not all(isinstance(state.get(name), int) for name in ("seed", "epoch"))
+        or not isinstance(state.get("order"), str)
+        or not _is_cursor(state.get("cursor", "missing"))
+    ):
+        raise UsageError(
+            f"This is not what Loader.state_dict() returns: {state!r:.200}. Pass that, unchanged."
+        )
+    if state["order"] != order:
+        raise UsageError(
+            f"This state was saved from other data: [{state['order']}], where this loader has [{order}]. "
+            "Build the same data set again, or start without the state."
+        )
+    return Position(state["seed"], state["epoch"], copy.deepcopy(state["cursor"]))
+
+
+def _is_cursor(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_cursor, value))
+    return value is None or (isinstance(value, int) and value >= 0)

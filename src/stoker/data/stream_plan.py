@@ -1,0 +1,96 @@
+"""The steps of an epoch whose length is not known in advance.
+
+Every rank follows the whole stream and keeps its share of each global batch. That repeats the work up to
+the last filter on each rank, and in return the ranks agree on the number of steps and on the cursor.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain, pairwise
+from typing import Any
+
+from stoker.data import streams
+from stoker.data.batching import Assignment, Context, Work
+from stoker.data.indexed_plan import IndexedPlan
+from stoker.data.order import Samples
+from stoker.data.program import Program
+from stoker.data.recipe import ENDLESS, Batch, Change, Filter, Joined, Recipe, Repeat, Shuffle, Step, Take
+from stoker.data.sharding import Shard
+from stoker.data.sources import Reiterable
+from stoker.data.streams import Item, Run, Stream
+
+
+def plan_for(recipe: Recipe, shard: Shard, fuse: bool) -> "IndexedPlan | StreamPlan":
+    return (StreamPlan if recipe.is_stream else IndexedPlan)(recipe, shard, fuse)
+
+
+class StreamPlan:
+    def __init__(self, recipe: Recipe, shard: Shard, fuse: bool) -> None:
+        samples, self._batch, after = recipe.around_batch()
+        self._shard = shard
+        self._after_batch = Program([step for step in after if isinstance(step, Change)], fuse)
+        stride = (self._batch.size if self._batch else 1) * shard.world_size
+        drop_last = bool(self._batch and self._batch.drop_last)
+        self._groups: Stream = partial(streams.cut, _stream_of(samples, (), fuse), stride, drop_last)
+        for step in after:
+            self._groups = _moved(self._groups, step)
+
+    def assignments(self, key: int, cursor: Any, context: Context) -> Iterator[Assignment]:
+        run = Run(context)
+        groups = self._groups(key, cursor, run)
+        # The neighbours of a batch are the stand-ins for it, so skipping looks one batch ahead.
+        standing_in = context.skip and self._shard.pad
+        pairs = pairwise(chain(groups, [([], None)])) if standing_in else ((g, ([], None)) for g in groups)
+        previous: list[Item] = []
+        for (group, after), (following, _) in pairs:
+            if share := self._shard.share(len(group)):
+                others = [*following, *group[: share.start], *group[share.stop :], *previous]
+                spares = partial(_one_by_one, others) if standing_in else None
+                works = streams.works_of(group[share.start : share.stop])
+                failures, run.failures = run.failures, []
+                yield Assignment(works, after, self._batch, self._after_batch, spares, failures)
+            previous = group if standing_in else []
+        if run.failures:
+            yield Assignment([], None, None, self._after_batch, None, run.failures)
+
+
+def _one_by_one(items: list[Item]) -> Iterator[Work]:
+    for item in items:
+        yield from streams.works_of([item])
+
+
+def _moved(stream: Stream, step: Step) -> Stream:
+    match step:
+        case Take(count):
+            return partial(streams.take, stream, count)
+        case Repeat(times):
+            return partial(streams.repeat, stream, times)
+        case Shuffle(buffer=buffer):
+            return partial(streams.shuffle, stream, buffer)
+    return stream
+
+
+def _stream_of(recipe: Recipe, later: Sequence[Change], fuse: bool) -> Stream:
+    """The recipe's elements as items, with the `later` steps still to do."""
+    source, last = recipe.source, recipe.steps[-1] if recipe.steps else None
+    earlier = Recipe(source, recipe.steps[:-1])
+    if isinstance(last, Change) and not isinstance(last, Filter):
+        return _stream_of(earlier, (last, *later), fuse)
+    if not (recipe.has_iterable or recipe.has(Batch) or recipe.follows(Take, Filter)):
+        # A filter commutes with shuffling and repeating, so those still move indices alone.
+        if not recipe.has(Filter):
+            return partial(streams.positions, Samples(recipe, later, fuse))
+        samples = Samples(recipe, (), fuse)
+        patience = 2 * recipe.source_size + 1000 if samples.length == ENDLESS else ENDLESS
+        return partial(streams.sieve, partial(streams.positions, samples), Program(later, fuse), patience)
+    if isinstance(last, Filter):
+        return partial(streams.sieve, _stream_of(earlier, (last,), fuse), Program(later, fuse), ENDLESS)
+    if isinstance(last, Batch):
+        plan = plan_for(recipe, Shard(pad=False), fuse)
+        return partial(streams.batches, plan.assignments, Program(later, fuse))
+    if last is not None:
+        return _moved(_stream_of(earlier, later, fuse), last)
+    if isinstance(source, Reiterable):
+        return partial(streams.records, source.items, Program(later, fuse))
+    assert isinstance(source, Joined)
+    return partial(streams.chain, [_stream_of(part, later, fuse) for part in source.parts])

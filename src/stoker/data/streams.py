@@ -1,0 +1,204 @@
+"""Streams: sequences whose length is known only once they end.
+
+A stream is a function from (key, cursor, run) to pairs of an item and the cursor just after it. It keeps
+no state, so it resumes from any cursor that it gave; None is the start. Items stay unread, with their
+remaining steps attached, for as long as possible, so a rank works only on those that it keeps.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count, islice
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from stoker.data.batching import Assignment, Context, Work, in_slot_order
+from stoker.data.clock import Clock
+from stoker.data.indexed_plan import sample_keys
+from stoker.data.order import Samples
+from stoker.data.piece import Failure
+from stoker.data.program import Program
+from stoker.data.recipe import ENDLESS
+from stoker.data.sources import Listed, Source
+from stoker.data.workers import Job
+from stoker.errors import SampleError, StokerError, UsageError
+from stoker.kernels import randomness
+from stoker.kernels.randomness import derive_key
+
+T = TypeVar("T")
+_CHUNK = 32
+
+
+class Item(NamedTuple):
+    """Sample `index` of `source`; or, without a source, `value`, which errors call `name`."""
+
+    program: Program
+    key: int
+    source: Source | None = None
+    index: int = 0
+    value: Any = None
+    name: str = ""
+
+
+@dataclass
+class Run:
+    """One pass over a stream: how to do work, and the bad samples skipped since the last step."""
+
+    context: Context
+    failures: list[Failure] = field(default_factory=list)
+
+
+Pairs = Iterator[tuple[Any, Any]]
+Stream = Callable[[int, Any, Run], Pairs]
+
+
+def works_of(items: Sequence[Item]) -> list[Work]:
+    groups: dict[tuple[int, int], list[int]] = {}
+    for slot, item in enumerate(items):
+        groups.setdefault((id(item.program), id(item.source)), []).append(slot)
+    works = []
+    for slots in groups.values():
+        own = [items[slot] for slot in slots]
+        source, indices = own[0].source, np.array([item.index for item in own])
+        if source is None:
+            source, indices = Listed([i.value for i in own], [i.name for i in own]), np.arange(len(own))
+        keys = np.array([item.key for item in own], np.uint64)
+        works.append(Work(own[0].program, source, indices, keys, np.array(slots)))
+    return works
+
+
+def chunks(values: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(values)
+    while chunk := list(islice(iterator, size)):
+        yield chunk
+
+
+def positions(samples: Samples, key: int, cursor: Any, run: Run) -> Pairs:
+    for start in range(cursor or 0, samples.length, _CHUNK):
+        where = np.arange(start, min(start + _CHUNK, samples.length))
+        keys, items = sample_keys(key, where).tolist(), {}
+        order_keys = np.full(len(where), key, np.uint64)
+        for program, source, indices, slots in samples.locate(where, order_keys, np.arange(len(where))):
+            for index, slot in zip(indices.tolist(), slots.tolist(), strict=True):
+                items[slot] = Item(program, keys[slot], source, index)
+        for slot in range(len(where)):
+            yield items[slot], start + slot + 1
+
+
+def records(iterable: Iterable[Any], program: Program, key: int, cursor: Any, run: Run) -> Pairs:
+    """An iterable cannot seek, so resuming reads past the earlier records, without running any step."""
+    number, workers = 0, run.context.workers
+    try:
+        clock = Clock()
+        for value in iterable:
+            workers.watch()
+            clock.lap("iterate", 1)
+            workers.ledger.add(clock)
+            if number >= (cursor or 0):
+                name = f"item {number} of the {type(iterable).__name__}"
+                yield Item(program, derive_key(key, -2, number), value=value, name=name), number + 1
+            number, clock = number + 1, Clock()
+    except StokerError:
+        raise
+    except Exception as error:
+        raise SampleError(
+            f"Item {number} of the {type(iterable).__name__}: iterating raised {type(error).__name__}: {error}"
+        ) from error
+
+
+def _ahead(jobs: Iterator[tuple[Job[Any], T]], run: Run) -> Iterator[tuple[Any, T]]:
+    """The value of each job, with the next few already running."""
+    workers = run.context.workers
+    running: deque[tuple[Job[Any], T]] = deque()
+    while True:
+        for job, tag in islice(jobs, workers.count + 1 - len(running)):
+            running.append((workers.submit(job), tag))
+        if not running:
+            return
+        job, tag = running.popleft()
+        yield workers.wait(job), tag
+
+
+def sieve(stream: Stream, later: Program, patience: int, key: int, cursor: Any, run: Run) -> Pairs:
+    """Run the items' steps, which include a filter, and pass on what is left."""
+
+    def jobs() -> Iterator[tuple[Job[Any], list[tuple[Item, Any]]]]:
+        for chunk in chunks(stream(key, cursor, run), _CHUNK):
+            works = works_of([item for item, _ in chunk])
+            tasks = [partial(piece.run, None) for work in works for piece in work.pieces()]
+            yield Job(tasks, lambda pieces, _: (pieces, in_slot_order(pieces))), chunk
+
+    refused = 0
+    for (pieces, entries), chunk in _ahead(jobs(), run):
+        failed = {failure.slot: failure for piece in pieces for failure in piece.failures}
+        kept = {int(piece.slots[i]): (sample, piece.name(i)) for piece, i, sample in entries}
+        for slot, (item, after) in enumerate(chunk):
+            refused = 0 if slot in kept else refused + 1
+            if slot in kept:
+                yield Item(later, item.key, None, 0, *kept[slot]), after
+            elif slot in failed and not run.context.skip:
+                raise failed[slot].error()
+            elif slot in failed:
+                run.failures.append(failed[slot])
+            if refused > patience:
+                raise UsageError(
+                    "The filter keeps no sample, so repeat() would never yield. Check the filter."
+                )
+
+
+def batches(
+    plan: Callable[[int, Any, Context], Iterator[Assignment]], later: Program, key: int, cursor: Any, run: Run
+) -> Pairs:
+    """Finished batches, as the items of further steps."""
+    jobs = ((run.context.job(each, final=False), each.works) for each in plan(key, cursor, run.context))
+    for delivery, works in _ahead(jobs, run):
+        run.failures += delivery.failures
+        if delivery.samples:
+            name = f"the batch before position {delivery.cursor}"
+            yield Item(later, int(works[0].keys[0]), value=delivery.value, name=name), delivery.cursor
+
+
+def chain(streams: Sequence[Stream], key: int, cursor: Any, run: Run) -> Pairs:
+    first, inner = cursor or (0, None)
+    for number in range(first, len(streams)):
+        for item, after in streams[number](derive_key(key, -3, number), inner, run):
+            yield item, [number, after]
+        inner = None
+
+
+def take(stream: Stream, limit: int, key: int, cursor: Any, run: Run) -> Pairs:
+    taken, inner = cursor or (0, None)
+    for number, (item, after) in zip(range(taken, limit), stream(key, inner, run), strict=False):
+        yield item, [number + 1, after]
+
+
+def repeat(stream: Stream, times: int, key: int, cursor: Any, run: Run) -> Pairs:
+    first, inner = cursor or (0, None)
+    for number in range(first, times):
+        empty = inner is None
+        for item, after in stream(derive_key(key, number), inner, run):
+            empty = False
+            yield item, [number, after]
+        if empty and times == ENDLESS:
+            return
+        inner = None
+
+
+def shuffle(stream: Stream, buffer: int, key: int, cursor: Any, run: Run) -> Pairs:
+    """Shuffle one bufferful at a time. Resuming then needs to read only one of them again."""
+    first, start, done = cursor or (0, None, 0)
+    for number, held in zip(count(first), chunks(stream(key, start, run), buffer)):
+        keys = np.full(len(held), derive_key(key, -4, number), np.uint64)
+        order = randomness.shuffle(np.arange(len(held)), keys, 0, len(held), 1).tolist()
+        for place in range(done, len(held)):
+            yield held[order[place]][0], [number, start, place + 1]
+        start, done = held[-1][1], 0
+
+
+def cut(stream: Stream, size: int, drop_last: bool, key: int, cursor: Any, run: Run) -> Pairs:
+    """Lists of `size` items."""
+    for chunk in chunks(stream(key, cursor, run), size):
+        if len(chunk) == size or not drop_last:
+            yield [item for item, _ in chunk], chunk[-1][1]

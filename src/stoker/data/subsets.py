@@ -1,0 +1,170 @@
+"""The `Dataset` methods that need labels or a fixed order: `sample`, `split` and `concat`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stoker.data.order import Order, length_of
+from stoker.data.recipe import (
+    ENDLESS,
+    Batch,
+    Filter,
+    Joined,
+    Map,
+    Move,
+    Operator,
+    Recipe,
+    Relabel,
+    Repeat,
+    Select,
+    Shuffle,
+    Step,
+    Take,
+    Weighted,
+)
+from stoker.data.sources import Classes, Source
+from stoker.errors import UsageError
+from stoker.kernels.randomness import Indices, derive_each, derive_key
+
+
+def weighted(recipe: Recipe, weights: Any) -> Recipe:
+    if recipe.is_stream or recipe.has(Batch | Weighted) or recipe.follows(Take, Shuffle) or _endless(recipe):
+        raise UsageError(
+            "sample needs one weight for each of a fixed list of samples. Call it once, before filter, "
+            "batch, repeat() or a take of shuffled data, and not on an iterable."
+        )
+    recipe = _unshuffled(recipe)
+    if isinstance(weights, str):
+        if weights != "balanced":
+            raise UsageError(f'sample takes a weight for each sample, or "balanced", not {weights!r}.')
+        labels = _labels(recipe)
+        if labels is None:
+            raise UsageError(
+                'sample("balanced") needs labels that are known without reading the samples, and this '
+                "data has none. Pass weights instead, such as 1 / np.bincount(labels)[labels]."
+            )
+        _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+        weights = 1 / counts[classes]
+    weights, length = np.array(weights, np.float64), length_of(recipe)
+    if weights.shape != (length,):
+        raise UsageError(
+            f"sample needs {length} weights, one for each sample, but got shape {weights.shape}."
+        )
+    if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
+        raise UsageError("The weights of sample must be finite and not negative, and one must be above 0.")
+    return recipe.then(Weighted(weights))
+
+
+def split(recipe: Recipe, fraction: float, seed: int) -> tuple[Recipe, Recipe]:
+    """Divide the samples beneath the steps, then give each side the same steps."""
+    # Steps up to the last that narrows the data decide which samples there are to divide.
+    narrowing = max(
+        (n + 1 for n, step in enumerate(recipe.steps) if isinstance(step, Take | Select)), default=0
+    )
+    base, later = Recipe(recipe.source, recipe.steps[:narrowing]), recipe.steps[narrowing:]
+    unsteady_part = any(part.follows(Take, Shuffle) for part in recipe.parts)
+    if (
+        base.is_stream
+        or base.has(Repeat | Weighted | Batch)
+        or unsteady_part
+        or recipe.follows(Weighted, Repeat)
+    ):
+        raise UsageError(
+            "split needs a fixed list of distinct samples, or one could land on both sides. "
+            "Call it before repeat, sample, filter, batch or take, and not on an iterable."
+        )
+    source = _unshuffled(Recipe(recipe.source)).source
+    order = Order(length_of(Recipe(source)), base.steps, salt=0)
+    keys = np.full(order.length, derive_key(seed, -5), np.uint64)
+    indices, _ = order.trace(np.arange(order.length), keys)
+    labels = _labels(Recipe(source))
+    strata = np.zeros(len(indices), np.int64) if labels is None else labels[indices]
+    held = _stratified(strata, derive_each(keys, indices), fraction)
+    shuffles = [step for _, steps in base.paths() for step in steps if isinstance(step, Shuffle)]
+    steps = [*(step for step in base.steps if not isinstance(step, Move)), *shuffles[:1], *later]
+
+    def side(chosen: Any) -> Recipe:
+        own = (Weighted(step.weights[chosen]) if isinstance(step, Weighted) else step for step in steps)
+        return Recipe(source, (Select(indices[chosen]), *own))
+
+    return side(~held), side(held)
+
+
+def _stratified(strata: Indices, draws: Any, fraction: float) -> Any:
+    """A mask of round(fraction * n) samples, in which each stratum is within one of its exact share."""
+    _, groups, counts = np.unique(strata, return_inverse=True, return_counts=True)
+    order, starts = np.lexsort((draws, groups)), np.cumsum(counts) - counts
+    quotas = np.floor(counts * fraction).astype(np.int64)
+    by_remainder = np.lexsort((draws[order[starts]], quotas - counts * fraction))
+    quotas[by_remainder[: round(len(strata) * fraction) - quotas.sum()]] += 1
+    held = np.empty(len(strata), bool)
+    held[order] = np.arange(len(strata)) - np.repeat(starts, counts) < np.repeat(quotas, counts)
+    return held
+
+
+def joined(parts: Sequence[Recipe]) -> Recipe:
+    if not parts:
+        raise UsageError("concat needs at least one data set.")
+    if any(part.has(Batch) or _endless(part) for part in parts):
+        raise UsageError(
+            "concat joins samples, one data set after another. Call batch and repeat() after it."
+        )
+    classes = merge_classes([part.source.classes for part in parts if part.source.classes is not None])
+    return Recipe(Joined(tuple(_relabelled(part, classes) for part in parts), classes))
+
+
+def merge_classes(lists: Sequence[Classes]) -> Classes | None:
+    """The union, sorted if every list is; numbered classes keep their numbers."""
+    union = tuple(dict.fromkeys(name for names in lists for name in names))
+    numbered = union == tuple(map(str, range(len(union))))
+    if not numbered and all(list(names) == sorted(names) for names in lists):
+        return tuple(sorted(union))
+    return union if lists else None
+
+
+def _relabelled(part: Recipe, classes: Classes | None) -> Recipe:
+    own = part.source.classes
+    if own is None or classes is None or classes[: len(own)] == own:
+        return part
+    # The part's own functions were written for its own labels. Operators ignore labels and should stay
+    # next to those that follow the concat, so that they fuse.
+    at = max((n + 1 for n, step in enumerate(part.steps) if _may_read_labels(step)), default=0)
+    label_of = {name: label for label, name in enumerate(classes)}
+    relabel = Relabel(np.array([label_of[name] for name in own]))
+    return Recipe(part.source, (*part.steps[:at], relabel, *part.steps[at:]))
+
+
+def _may_read_labels(step: Step) -> bool:
+    return isinstance(step, Filter | Relabel) or (
+        isinstance(step, Map) and not isinstance(step.function, Operator)
+    )
+
+
+def _endless(recipe: Recipe) -> bool:
+    return not recipe.has_iterable and length_of(recipe) == ENDLESS
+
+
+def _unshuffled(recipe: Recipe) -> Recipe:
+    source = recipe.source
+    if isinstance(source, Joined):
+        source = replace(source, parts=tuple(map(_unshuffled, source.parts)))
+    return Recipe(source, tuple(step for step in recipe.steps if not isinstance(step, Shuffle)))
+
+
+def _labels(recipe: Recipe) -> Indices | None:
+    """The label at each position of a recipe that has no random order, as its sources know them."""
+    if isinstance(recipe.source, Source):
+        labels = recipe.source.labels()
+    else:
+        known = [labels for part in recipe.parts if (labels := _labels(part)) is not None]
+        labels = np.concatenate(known) if len(known) == len(recipe.parts) else None
+    if labels is None:
+        return None
+    order = Order(len(labels), recipe.steps, salt=0)
+    labels = labels[order.trace(np.arange(order.length), np.zeros(order.length, np.uint64))[0]]
+    for step in recipe.steps:
+        if isinstance(step, Relabel):
+            labels = np.where(labels < 0, labels, step.labels[np.maximum(labels, 0)])
+    return labels

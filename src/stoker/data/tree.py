@@ -1,0 +1,33 @@
+"""Walk the dicts, tuples and lists that samples and batches are made of."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+
+def like(container: tuple[Any, ...] | list[Any], items: Iterable[Any]) -> Any:
+    """`items` in the same kind of sequence as `container`, named tuples included."""
+    if isinstance(container, list):
+        return list(items)
+    return type(container)(*items) if hasattr(container, "_fields") else tuple(items)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: map_leaves(function, value) for name, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        return like(tree, (map_leaves(function, value) for value in tree))
+    return function(tree)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, Mapping | tuple | list):
+        for value in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from leaves(value)
+    else:
+        yield tree
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(
+        len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8) for leaf in leaves(tree)
+    )

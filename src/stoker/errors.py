@@ -1,0 +1,43 @@
+"""The errors that Stoker raises. Each message names the cause and the remedy."""
+
+
+class StokerError(Exception):
+    """Base of every error that Stoker raises."""
+
+
+class UsageError(StokerError, ValueError):
+    """An argument or a pipeline that cannot work, whatever the data holds."""
+
+
+class DataError(StokerError, ValueError):
+    """A file or folder whose content is damaged or is not what was asked for."""
+
+
+class MissingError(StokerError, FileNotFoundError):
+    """A path that does not exist."""
+
+
+class StorageError(StokerError, OSError):
+    """A fault of the disk or network. The data may be fine, so this is never skipped as a bad sample."""
+
+
+class SampleError(StokerError):
+    """One sample could not be read or processed. The original error is the `__cause__`."""
+
+
+class StreamError(StokerError, TypeError):
+    """`len` or indexing was used on a stream. A TypeError, so that `list(stream)` still works."""
+
+
+class PositionError(StokerError, IndexError):
+    """An index past the end of a data set."""
+
+
+class MissingExtraError(StokerError, ImportError):
+    """An optional dependency is not installed."""
+
+    def __init__(self, purpose: str, package: str, extra: str) -> None:
+        super().__init__(
+            f"{purpose} needs {package}, which is not installed. "
+            f'Run `pip install ".[{extra}]"` in your clone of Stoker.'
+        )

@@ -1,0 +1,1 @@
+"""Bytes to records and pixels. Errors describe the content; the caller adds the name of the file."""

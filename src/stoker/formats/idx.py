@@ -1,0 +1,57 @@
+"""IDX, the array format of MNIST: two zero bytes, a type, a rank, the sizes, then big-endian values."""
+
+import gzip
+import math
+import struct
+import zlib
+from typing import IO, Any, BinaryIO, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import DataError
+
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_CHUNK_BYTES = 4 << 20
+_GZIP_FAULTS = EOFError, gzip.BadGzipFile, zlib.error
+
+
+def _inflated(file: BinaryIO) -> IO[bytes]:
+    gzipped = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    return cast(IO[bytes], gzip.GzipFile(fileobj=file)) if gzipped else file
+
+
+def _header(stream: IO[bytes]) -> tuple[str, tuple[int, ...]] | None:
+    magic = stream.read(4)
+    if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES or not 1 <= magic[3] <= 4:
+        return None
+    sizes = stream.read(4 * magic[3])
+    return (_TYPES[magic[2]], struct.unpack(f">{magic[3]}I", sizes)) if len(sizes) == 4 * magic[3] else None
+
+
+def shape_of(file: BinaryIO) -> tuple[int, ...] | None:
+    """The shape that the file declares, or None if it is not IDX."""
+    try:
+        header = _header(_inflated(file))
+    except _GZIP_FAULTS:
+        return None
+    return header[1] if header else None
+
+
+def read(file: BinaryIO) -> NDArray[Any]:
+    stream, values = _inflated(file), bytearray()
+    try:
+        if (header := _header(stream)) is None:
+            raise DataError("the file does not begin like an IDX file. Fetch it again.")
+        dtype, shape = np.dtype(header[0]), header[1]
+        size = math.prod(shape) * dtype.itemsize
+        # In chunks, so that memory follows the bytes that exist and not those that the header claims.
+        while len(values) <= size and (chunk := stream.read(_CHUNK_BYTES)):
+            values += chunk
+    except _GZIP_FAULTS as error:
+        raise DataError(f"the gzip stream is cut off or damaged ({error}). Fetch the file again.") from error
+    if len(values) != size:
+        state = f"is cut off after {len(values):,} of" if len(values) < size else "holds more than"
+        raise DataError(f"the file {state} the {size:,} bytes that its shape {shape} needs. Fetch it again.")
+    return np.frombuffer(values, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)

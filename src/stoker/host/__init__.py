@@ -1,0 +1,1 @@
+"""The machine and the job that this process belongs to."""

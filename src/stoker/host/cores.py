@@ -1,0 +1,56 @@
+"""How many cores this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from stoker.host.launcher import ranks_on_host
+
+
+def available_cores(root: Path = Path("/")) -> int:
+    """This rank's share of the cores that the affinity mask and the container's quota allow."""
+    on_host = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_host
+    ranks = ranks_on_host()
+    # Slurm gives each task a mask of its own; torchrun's ranks all inherit one mask and must divide it.
+    own_mask = "LOCAL_WORLD_SIZE" not in os.environ and allowed * ranks <= on_host
+    cores = allowed if own_mask else allowed / ranks
+    quota = cpu_quota(root)
+    if quota is not None:
+        cores = min(cores, math.ceil(quota) / ranks)
+    return max(1, int(cores))
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """The tightest CPU limit, in cores, of this process's control group and its ancestors."""
+    quotas = (_quota_of(group) for group in cpu_groups(root))
+    return min((quota for quota in quotas if quota is not None), default=None)
+
+
+def cpu_groups(root: Path = Path("/")) -> Iterator[Path]:
+    """Folders of the control groups (version 1 or 2) that govern this process's CPU time."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        # A container mounts its own group as the root, so the deeper folders may not exist.
+        for mount in {controllers, "cpu" if controllers else ""}:
+            for level in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / mount / level
+
+
+def _quota_of(group: Path) -> float | None:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        try:
+            quota, period = (int(word) for name in names for word in (group / name).read_text().split())
+        except (OSError, ValueError):  # no such file, or "max"
+            continue
+        if quota > 0:
+            return quota / period
+    return None

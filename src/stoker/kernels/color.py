@@ -1,0 +1,117 @@
+"""Colour jitter on uint8 images, rounding where Pillow does so that the bytes agree with it.
+
+Channels are separated first: loops over one plane at a time are the ones that LLVM vectorises.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.kernels.jit import helper, kernel
+from stoker.kernels.randomness import Indices, Keys, below, derive, uniform
+
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)  # rows of `ranges`; NaN turns one off
+Bytes = NDArray[np.uint8]
+
+
+@helper
+def _blend(base: Any, value: Any, factor: Any) -> Any:
+    mixed = np.float32(base) + factor * (np.float32(value) - np.float32(base))
+    return np.int32(min(max(mixed, np.float32(0)), np.float32(255)))
+
+
+@helper
+def _luma(red: Any, green: Any, blue: Any) -> Any:
+    return np.int32((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16)
+
+
+@helper
+def _saturate(red: Bytes, green: Bytes, blue: Bytes, factor: Any) -> None:
+    for p in range(len(red)):
+        r, g, b = red[p], green[p], blue[p]
+        grey = _luma(r, g, b)
+        red[p], green[p], blue[p] = _blend(grey, r, factor), _blend(grey, g, factor), _blend(grey, b, factor)
+
+
+@helper
+def _turn_hue(red: Bytes, green: Bytes, blue: Bytes, turn: int) -> None:
+    """Through 8-bit HSV and back, with `turn` added to the hue."""
+    one = np.float32(1)
+    for p in range(len(red)):
+        r, g, b = np.float32(red[p]), np.float32(green[p]), np.float32(blue[p])
+        value = max(r, max(g, b))
+        chroma = value - min(r, min(g, b))
+        ahead = b if r == value else r if g == value else g
+        behind = g if r == value else b if g == value else r
+        sixths = 0.0 if r == value else 2.0 if g == value else 4.0
+        divisor = max(chroma, one)
+        turns = np.float32(sixths + (value - ahead) / divisor - (value - behind) / divisor) / 6.0 + 1.0
+        hue = np.int32((np.int32(np.float32(turns - np.floor(turns)) * 255.0) + turn) & 255)
+        saturation = np.float32(np.int32(chroma / max(value, one) * 255.0) / 255.0)
+
+        angle = hue * 6.0 / 255.0
+        sector = np.floor(angle)
+        part = np.float32(angle - sector)
+        least = np.floor(value * (1.0 - saturation) + 0.5)
+        falling = np.floor(value * (1.0 - saturation * part) + 0.5)
+        rising = np.floor(value * (1.0 - saturation * (1.0 - part)) + 0.5)
+        sector = 0.0 if sector == 6 else sector
+        r = value if sector < 1 else falling if sector < 2 else least if sector < 4 else rising
+        g = rising if sector < 1 else value if sector < 3 else falling if sector < 4 else least
+        b = least if sector < 2 else rising if sector < 3 else value if sector < 5 else falling
+        red[p], green[p], blue[p] = np.int32(value if sector == 5 else r), np.int32(g), np.int32(b)
+
+
+@kernel
+def jitter(
+    source: Bytes,
+    pixels: int,
+    channels: int,
+    rows: Indices,
+    keys: Keys,
+    salt: int,
+    ranges: NDArray[np.float64],
+    out: Bytes,
+    slots: Indices,
+) -> None:
+    """Write image `rows[i]`, of 1 or 3 channels, to image `slots[i]` with the changes in a random order."""
+    size = pixels * channels
+    planes, order = np.empty(size, np.uint8), np.empty(4, np.int64)
+    # A grey image is its own three planes.
+    green_at, blue_at = (pixels, 2 * pixels) if channels == 3 else (0, 0)
+    red, green, blue = planes[:pixels], planes[green_at : green_at + pixels], planes[blue_at:]
+    for i in range(len(rows)):
+        key = derive(keys[i], salt)
+        image, target = source[rows[i] * size :], out[slots[i] * size :]
+        if channels == 3:
+            for p in range(pixels):
+                red[p], green[p], blue[p] = image[3 * p], image[3 * p + 1], image[3 * p + 2]
+        else:
+            for p in range(pixels):
+                red[p] = image[p]
+        for n in range(4):
+            other = below(key, n, n + 1)
+            order[n] = order[other]
+            order[other] = n
+        for change in order:
+            factor = uniform(key, 4 + change, ranges[change, 0], ranges[change, 1])
+            if factor != factor or (change >= SATURATION and channels == 1):
+                continue
+            if change == HUE:
+                _turn_hue(red, green, blue, int(factor * 255))
+            elif change == SATURATION:
+                _saturate(red, green, blue, np.float32(factor))
+            else:
+                total = 0
+                for p in range(pixels if change == CONTRAST else 0):
+                    total += _luma(red[p], green[p], blue[p])
+                base = int(total / pixels + 0.5)
+                for p in range(size):
+                    planes[p] = _blend(base, planes[p], np.float32(factor))
+        if channels == 3:
+            for p in range(pixels):
+                target[3 * p], target[3 * p + 1], target[3 * p + 2] = red[p], green[p], blue[p]
+        else:
+            for p in range(pixels):
+                target[p] = red[p]

@@ -1,0 +1,117 @@
+"""Counter-based randomness: every draw is a hash of a key and a number, so there is no state to share.
+
+Saved loader states depend on these exact values. Changing one changes every user's order.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.kernels.jit import helper, kernel
+
+Keys = NDArray[np.uint64]
+Indices = NDArray[np.int64]
+
+# SplitMix64's increment and multipliers (Steele, Lea and Flood, 2014).
+_GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_ROUNDS = 8
+# A Feistel network on a few bits reaches few of the possible orders, so short ranges walk a larger one.
+_FEWEST_HALF_BITS = 4
+
+
+def derive_key(key: int, *numbers: int) -> int:
+    """`derive`, applied for each number in turn, in plain Python."""
+    for number in numbers:
+        key = (key + (number + 1) * _GOLDEN) % 2**64
+        key = (key ^ key >> 30) * _FIRST % 2**64
+        key = (key ^ key >> 27) * _SECOND % 2**64
+        key ^= key >> 31
+    return key
+
+
+@helper
+def derive(key: Any, number: Any) -> Any:
+    """A new key, independent for each `number`."""
+    z = np.uint64(key) + (np.uint64(number) + np.uint64(1)) * np.uint64(_GOLDEN)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(_FIRST)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(_SECOND)
+    return z ^ (z >> np.uint64(31))
+
+
+@helper
+def uniform(key: Any, number: Any, low: float, high: float) -> float:
+    """Draw `number` of this key, uniform in [low, high)."""
+    return low + (high - low) * (float(derive(key, number) >> np.uint64(11)) * 2.0**-53)
+
+
+@helper
+def below(key: Any, number: Any, count: int) -> int:
+    """Draw `number` of this key, uniform over 0 to count - 1."""
+    return int(np.int64(derive(key, number) % np.uint64(count)))
+
+
+@kernel
+def derive_each(keys: Keys, numbers: Indices) -> Keys:
+    derived = np.empty(len(numbers), np.uint64)
+    for i in range(len(numbers)):
+        derived[i] = derive(keys[i], numbers[i])
+    return derived
+
+
+@helper
+def _permute(key: Any, position: int, count: int) -> int:
+    """Where a keyed permutation of range(count) sends `position`.
+
+    A Feistel network permutes the next power of four; applying it again until the value is in range
+    permutes the range itself (Black and Rogaway, "Ciphers with arbitrary finite domains", 2002).
+    """
+    half = _FEWEST_HALF_BITS
+    while half < 31 and 1 << 2 * half < count:
+        half += 1
+    mask = (1 << half) - 1
+    while True:
+        left, right = position >> half, position & mask
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ int(np.int64(derive(key, right * _ROUNDS + turn)) & mask)
+        position = left << half | right
+        if position < count:
+            return position
+
+
+@kernel
+def shuffle(positions: Indices, keys: Keys, salt: int, count: int, block: int) -> Indices:
+    """Permute range(count) in constant memory, keeping runs of `block` indices together."""
+    indices = np.empty(len(positions), np.int64)
+    whole, short = count // block, count % block
+    for i in range(len(positions)):
+        key = derive(keys[i], salt)
+        position = positions[i]
+        if block == 1:
+            indices[i] = _permute(key, position, count)
+            continue
+        short_start = below(key, -2, whole + 1) * block
+        if short_start <= position < short_start + short:
+            chosen, size, within = whole, short, position - short_start
+        else:
+            position -= short if position >= short_start else 0
+            chosen, size, within = _permute(key, position // block, whole), block, position % block
+        indices[i] = chosen * block + _permute(derive(key, -3 - chosen), within, size)
+    return indices
+
+
+@kernel
+def choose(positions: Indices, keys: Keys, salt: int, cumulative: NDArray[np.float64]) -> Indices:
+    """For each position, an index drawn with the weights whose running sum is `cumulative`."""
+    indices = np.empty(len(positions), np.int64)
+    for i in range(len(positions)):
+        target = uniform(derive(keys[i], salt), positions[i], 0.0, cumulative[-1])
+        low, high = 0, len(cumulative) - 1
+        while low < high:
+            middle = (low + high) // 2
+            if cumulative[middle] > target:
+                high = middle
+            else:
+                low = middle + 1
+        indices[i] = low
+    return indices

@@ -1,0 +1,178 @@
+"""Vectors of 16 lanes for Numba.
+
+LLVM does not vectorise loops that transpose bytes or keep many sums in registers, so the kernels that need
+this say it outright. These are LLVM's portable vectors, lowered to whatever the machine has. Arrays must
+be flat and contiguous; with NUMBA_BOUNDSCHECK=1 every access is checked.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+_INT32 = ir.IntType(32)
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(name=f"{dtype}x{LANES}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, LANES))
+
+
+def _instruction(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """`definition` maps argument types to the result type and a function that emits the code."""
+    instruction: Callable[..., Any] = intrinsic(definition)
+    return instruction
+
+
+def _constant(values: list[int]) -> Any:
+    return ir.Constant(ir.VectorType(_INT32, LANES), values)
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
+    fields = context.make_array(array_type)(context, builder, array)
+    if context.enable_boundscheck:
+        cgutils.do_boundscheck(context, builder, offset, fields.nitems)
+        cgutils.do_boundscheck(context, builder, builder.add(offset, offset.type(LANES - 1)), fields.nitems)
+    vector = context.get_value_type(Vector(array_type.dtype))
+    return builder.bitcast(builder.gep(fields.data, [offset]), vector.as_pointer())
+
+
+@_instruction
+def load(_: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, array, *args), align=1)
+
+    return Vector(array.dtype)(array, types.intp), emit
+
+
+@_instruction
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, array, *args[:2]), align=1)
+
+    return types.void(array, types.intp, Vector(array.dtype)), emit
+
+
+@_instruction
+def splat(_: Any, value: Any) -> Any:
+    """`value` in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        empty = context.get_value_type(signature.return_type)(ir.Undefined)
+        first = builder.insert_element(empty, args[0], _INT32(0))
+        return builder.shuffle_vector(first, empty, _constant([0] * LANES))
+
+    return Vector(value)(value), emit
+
+
+@_instruction
+def widen(_: Any, vector: Any) -> Any:
+    """uint8 to int32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(args[0], context.get_value_type(signature.return_type))
+
+    return Vector(types.int32)(Vector(types.uint8)), emit
+
+
+@_instruction
+def to_grey_levels(_: Any, vector: Any, fraction_bits: Any) -> Any:
+    """Fixed-point int32 to whole numbers from 0 to 255, still int32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        empty = args[0].type(ir.Undefined)
+        bits = builder.shuffle_vector(
+            builder.insert_element(empty, args[1], _INT32(0)), empty, _constant([0] * LANES)
+        )
+        value = builder.ashr(args[0], bits)
+        for comparison, limit in ((">", _constant([0] * LANES)), ("<", _constant([255] * LANES))):
+            value = builder.select(builder.icmp_signed(comparison, value, limit), value, limit)
+        return value
+
+    return Vector(types.int32)(Vector(types.int32), types.int32), emit
+
+
+@_instruction
+def narrow(_: Any, vector: Any) -> Any:
+    """int32 to uint8."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.trunc(args[0], context.get_value_type(signature.return_type))
+
+    return Vector(types.uint8)(Vector(types.int32)), emit
+
+
+@_instruction
+def to_float(_: Any, vector: Any) -> Any:
+    """int32 to float32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.sitofp(args[0], context.get_value_type(signature.return_type))
+
+    return Vector(types.float32)(Vector(types.int32)), emit
+
+
+@_instruction
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c on float32, in one instruction where the machine has one."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        function = ir.FunctionType(args[0].type, [args[0].type] * 3)
+        name = f"llvm.fmuladd.v{LANES}f32"
+        return builder.call(cgutils.get_or_insert_function(builder.module, function, name), args)
+
+    floats = Vector(types.float32)
+    return floats(floats, floats, floats), emit
+
+
+@_instruction
+def transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, at: Any, target_stride: Any) -> Any:
+    """Copy a block of 16 x 16 elements, turning rows into columns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def row(array_type: Any, array: Any, first: Any, step: Any, number: int) -> Any:
+            offset = builder.add(first, builder.mul(step, step.type(number)))
+            return _address(context, builder, array_type, array, offset)
+
+        half = LANES // 2
+        low = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
+        masks = _constant(low), _constant([lane + half for lane in low])
+        rows = [builder.load(row(source, *args[:3], number), align=1) for number in range(LANES)]
+        # Interleaving rows i and i + 8 rotates the 8 bits of (row, column) by one; four times swaps them.
+        for _ in range(4):
+            rows = [builder.shuffle_vector(rows[i], rows[i + half], m) for i in range(half) for m in masks]
+        for number, vector in enumerate(rows):
+            builder.store(vector, row(target, *args[3:], number), align=1)
+
+    return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
+
+
+def _define(symbol: Callable[[Any, Any], Any], on_integers: str, on_floats: str) -> None:
+    @_instruction
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return getattr(builder, on_floats if isinstance(a.dtype, types.Float) else on_integers)(*args)
+
+        return a(a, a), emit
+
+    def choose(a, b):  # type: ignore[no-untyped-def]  # Numba wants the signature of the lambda below
+        return (lambda a, b: apply(a, b)) if isinstance(a, Vector) and a == b else None
+
+    overload(symbol)(choose)
+
+
+_define(operator.add, "add", "fadd")
+_define(operator.mul, "mul", "fmul")

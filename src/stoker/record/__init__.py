@@ -1,0 +1,1 @@
+"""The run record: what was measured during a run, and how it is written and read."""

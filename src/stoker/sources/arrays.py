@@ -1,0 +1,95 @@
+"""Images and labels that are held as arrays, whichever file they came from."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.data.sources import Columns
+from stoker.errors import DataError
+
+_MOST_CHANNELS = 4
+_MOST_CLASSES = 1 << 20
+
+
+def image_columns(
+    where: str,
+    images: NDArray[Any],
+    labels: NDArray[Any] | None,
+    classes: Sequence[str] | None = None,
+    namer: Callable[[int], str] | None = None,
+) -> Columns:
+    columns = {"image": _as_images(where, images)}
+    if labels is not None:
+        if labels.shape[:1] != images.shape[:1]:
+            raise DataError(
+                f"{where} has {len(images):,} images, but labels of shape {labels.shape}. They must pair up."
+            )
+        columns["label"], classes = _as_labels(where, labels, classes)
+    return Columns(columns, classes, namer or (lambda index: f"image {index} of {where}"))
+
+
+def _as_images(where: str, images: NDArray[Any]) -> NDArray[Any]:
+    """uint8 N x H x W x C if that loses nothing; otherwise float32 N x C x H x W, like normalised images."""
+    if images.ndim not in (3, 4) or images.dtype.kind not in "biuf" or not images.size:
+        raise DataError(
+            f"{where} holds {images.dtype} of shape {images.shape}, but images are numbers of shape "
+            "N x H x W or N x H x W x C. For other arrays, use stoker.source."
+        )
+    if images.ndim == 3:
+        images = images[..., None]
+    elif images.shape[1] <= _MOST_CHANNELS < images.shape[3]:
+        images = images.transpose(0, 2, 3, 1)
+    if images.dtype != np.uint8:
+        low, high = images.min(), images.max()
+        scale = 255 if images.dtype.kind in "bf" and high <= 1 else 1
+        levels = images * np.float32(scale) if low >= 0 and high <= 255 else None
+        # Half precision holds k / 255 only to 0.06 grey levels.
+        if levels is None or np.abs(levels - np.rint(levels)).max() > (
+            0.07 if images.itemsize == 2 else 1e-3
+        ):
+            return np.ascontiguousarray(images.transpose(0, 3, 1, 2), np.float32)
+        images = np.rint(levels)
+    return np.ascontiguousarray(images, np.uint8)
+
+
+def _as_labels(
+    where: str, labels: NDArray[Any], classes: Sequence[str] | None
+) -> tuple[NDArray[Any], Sequence[str] | None]:
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.dtype.kind in "US" and labels.ndim == 1:
+        names = list(classes or np.unique(labels.astype(str)).tolist())
+        label_of = {name: label for label, name in enumerate(names)}
+        return np.array([label_of[name] for name in labels.astype(str).tolist()], np.int64), names
+    if labels.dtype.kind not in "biuf":
+        raise DataError(f"{where} has labels of type {labels.dtype}. Save them as numbers or as text.")
+    if not is_whole(labels):
+        return labels, None
+    labels = labels.astype(np.int64)
+    if labels.ndim > 1:
+        return labels, None
+    if classes is not None and labels.max() >= len(classes):
+        raise DataError(
+            f"{where} has the label {labels.max()} but only {len(classes)} classes. Add the names."
+        )
+    return labels, classes
+
+
+def is_whole(labels: NDArray[Any]) -> bool:
+    return labels.dtype.kind in "biu" or bool(np.isfinite(labels).all() and (labels == np.rint(labels)).all())
+
+
+def classes_of(every_split: Sequence[NDArray[Any]]) -> list[str] | None:
+    """One list of names for the labels of all splits: the numbers from 0 up, or the sorted texts."""
+    if not every_split or any(
+        labels.shape[1:] not in [(), (1,)] or not labels.size for labels in every_split
+    ):
+        return None
+    if all(labels.dtype.kind in "US" for labels in every_split):
+        return sorted({name for labels in every_split for name in np.unique(labels.astype(str)).tolist()})
+    if not all(labels.dtype.kind in "biuf" and is_whole(labels) for labels in every_split):
+        return None
+    highest = int(max(labels.max() for labels in every_split))
+    return [str(label) for label in range(highest + 1)] if 0 <= highest < _MOST_CLASSES else None

@@ -1,0 +1,70 @@
+"""From the names of class folders to labels."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker.errors import DataError
+from stoker.storage.files import entries, printable, reading
+
+_SMALL = 1000  # folders named 2019 and 2020 are two classes, not the last of 2,021
+_MOST_CLASSES = 1_000_000
+
+
+class Declared(NamedTuple):
+    count: int
+    file: str
+
+
+def label_map(names: Collection[str], declared: Declared | None) -> tuple[list[str], dict[str, int]]:
+    """The name of each label, and the label of each folder.
+
+    Folders are numbered in sorted order, as by torchvision. If all are small whole numbers, the number is
+    the label, because sorting would put 10 before 2.
+    """
+    numbers = {name: int(name) for name in names if name.isascii() and name.isdigit()}
+    small = max(_SMALL, 2 * len(names), declared.count if declared else 0)
+    if len(set(numbers.values())) == len(names) and max(numbers.values()) <= small:
+        classes, label_of = [str(label) for label in range(max(numbers.values()) + 1)], numbers
+    else:
+        classes = sorted(names)
+        label_of = {name: label for label, name in enumerate(classes)}
+    if declared is None:
+        return classes, label_of
+    if declared.count < len(classes):
+        last = max(label_of, key=label_of.__getitem__)
+        raise DataError(
+            f"{declared.file} sets num_classes to {declared.count}, but the folder {last!r} has the label "
+            f"{label_of[last]}, counting from 0. Set it to {len(classes)}, or remove the folders that are too many."
+        )
+    return [*classes, *map(str, range(len(classes), declared.count))], label_of
+
+
+def declared_class_count(root: Path) -> Declared | None:
+    """`num_classes` from a `param.json` in this folder."""
+    path = next((root / name for name in entries(root)[1] if name.lower() == "param.json"), None)
+    if path is None:
+        return None
+    with reading(path):
+        data = path.read_bytes()
+        try:
+            try:
+                settings = json.loads(data)  # from bytes, it detects UTF-16 and a byte-order mark
+            except UnicodeDecodeError:
+                settings = json.loads(data.decode("latin1"))
+        except (ValueError, RecursionError) as error:
+            raise DataError(
+                f'this is not JSON ({error}). It should read like {{"num_classes": 8}}.'
+            ) from error
+        if not isinstance(settings, dict):
+            raise DataError('this is not a JSON object. It should read like {"num_classes": 8}.')
+        by_key = {"".join(filter(str.isalnum, key.lower())): value for key, value in settings.items()}
+        if (value := by_key.get("numclasses")) is None:
+            return None
+        count = str(value).strip().removesuffix(".0")
+        if not (count.isascii() and count.isdigit() and len(count) < 10 and 1 <= int(count) <= _MOST_CLASSES):
+            raise DataError(
+                f"num_classes is {value!r}. Set it to a whole number from 1 to {_MOST_CLASSES:,}."
+            )
+    return Declared(int(count), printable(path))

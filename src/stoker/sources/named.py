@@ -1,0 +1,153 @@
+"""Well-known data sets, opened by name."""
+
+import os
+import shutil
+import tarfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from stoker.data.sources import Columns
+from stoker.errors import DataError, MissingExtraError, StorageError
+from stoker.formats.image import Decoding
+from stoker.host.atomic import replacing
+from stoker.sources import cifar, idx, npz
+from stoker.sources.arrays import image_columns
+from stoker.sources.collection import Collection
+from stoker.storage.cache import cache_folder
+
+
+@dataclass(frozen=True)
+class Download:
+    base_url: str
+    md5s: dict[str, str]  # by file name
+    find: Callable[[Path, Decoding], Collection | None]
+    classes: list[str]
+    members: tuple[str, ...] = ()  # to take out of the file, which is then a tar archive
+
+
+# Addresses and checksums are those of torchvision and of the medmnist package.
+DOWNLOADS = {
+    "cifar10": Download(
+        "https://www.cs.toronto.edu/~kriz",
+        {"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
+        cifar.find,
+        cifar.CIFAR10_CLASSES,
+        members=(*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"),
+    ),
+    "fashion-mnist": Download(
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+        {
+            "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+            "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+            "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
+        },
+        idx.find,
+        [
+            "T-shirt/top",
+            "Trouser",
+            "Pullover",
+            "Dress",
+            "Coat",
+            "Sandal",
+            "Shirt",
+            "Sneaker",
+            "Bag",
+            "Ankle boot",
+        ],
+    ),
+    "bloodmnist": Download(
+        "https://zenodo.org/records/10519652/files",
+        {"bloodmnist.npz": "7053d0359d879ad8a5505303e11de1dc"},
+        npz.find,
+        [
+            "basophil",
+            "eosinophil",
+            "erythroblast",
+            "immature granulocyte",
+            "lymphocyte",
+            "monocyte",
+            "neutrophil",
+            "platelet",
+        ],
+    ),
+}
+NAMES = ["digits", *DOWNLOADS]
+
+
+def find(name: str) -> Collection:
+    if name == "digits":
+        return Collection(name, {"train": _digits})
+    wanted, folder = DOWNLOADS[name], cache_folder() / "datasets" / name
+    if not _is_complete(wanted, folder):
+        _fetch(wanted, folder)
+    found = wanted.find(folder, Decoding())
+    if found is None:
+        raise DataError(f"{folder} does not hold {name} any more. Delete the folder to download it again.")
+    return Collection(
+        name, {split: partial(_with_names, load, wanted.classes) for split, load in found.splits.items()}
+    )
+
+
+def _with_names(load: Callable[[], Columns], classes: list[str]) -> Columns:
+    columns = load()
+    columns.classes = tuple(classes)
+    return columns
+
+
+def _is_complete(wanted: Download, folder: Path) -> bool:
+    return all((folder / name).exists() for name in wanted.members or wanted.md5s)
+
+
+def _fetch(wanted: Download, folder: Path) -> None:
+    from filelock import FileLock
+
+    from stoker.storage.download import download
+
+    base_url = os.environ.get("STOKER_MIRROR", "").rstrip("/") or wanted.base_url
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):  # the ranks of a job all ask at once
+            for name, md5 in wanted.md5s.items():
+                if _is_complete(wanted, folder):
+                    return
+                if not (folder / name).exists():
+                    download(f"{base_url}/{name}", md5, folder / name)
+                if wanted.members:
+                    _unpack(folder / name, wanted.members)
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write to {folder}: {error.strerror}. Set STOKER_CACHE to another folder."
+        ) from error
+
+
+def _unpack(archive: Path, wanted: tuple[str, ...]) -> None:
+    """Files are written under our own names, never under a path that the archive gives."""
+    try:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                name = PurePosixPath(member.name).name
+                if name in wanted and (content := tar.extractfile(member)):
+                    with replacing(archive.with_name(name)) as file:
+                        shutil.copyfileobj(content, file)
+    except (tarfile.TarError, EOFError) as error:
+        raise DataError(
+            f"{archive} is cut off or damaged ({error}). Delete it to download it again."
+        ) from error
+    archive.unlink()
+
+
+def _digits() -> Columns:
+    try:
+        from sklearn.datasets import load_digits
+    except ModuleNotFoundError as error:
+        raise MissingExtraError("The digits data set", "scikit-learn", "train") from error
+    digits = load_digits()
+    images = np.rint(digits.images * (255 / 16)).astype(np.uint8)
+    return image_columns("digits", images, digits.target, [str(digit) for digit in range(10)])

@@ -1,0 +1,106 @@
+"""NumPy `.npz` archives of images and labels: MedMNIST's, Keras's, or one's own."""
+
+import contextlib
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.data.sources import Columns
+from stoker.errors import DataError
+from stoker.formats.image import Decoding
+from stoker.sources.arrays import classes_of, image_columns
+from stoker.sources.collection import Collection, split_named
+from stoker.storage.files import entries, printable, reading
+
+_ROLES = {
+    **dict.fromkeys(["images", "image", "imgs", "img", "x", "data", "inputs", "arr0"], "images"),
+    **dict.fromkeys(["labels", "label", "y", "targets", "target", "arr1"], "labels"),
+}
+_CLASS_KEYS = "classes", "class_names", "label_names"
+
+
+def find(path: Path, decoding: Decoding) -> Collection | None:
+    if path.is_dir():
+        archives = [name for name in entries(path)[1] if name.lower().endswith(".npz")]
+        by_split = {split: path / name for name in archives if (split := split_named(name[:-4]))}
+        if archives and len(by_split) == len(archives):  # train.npz, test.npz
+            return _collection(
+                path, {split: (file, _keys(file)["train"]) for split, file in by_split.items()}
+            )
+        return find(path / archives[0], decoding) if len(archives) == 1 else None
+    if path.suffix.lower() != ".npz" and not _holds_arrays(path):
+        return None
+    return _collection(path, {split: (path, keys) for split, keys in _keys(path).items()})
+
+
+def _holds_arrays(path: Path) -> bool:
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith(".npy") for name in archive.namelist())
+    return False
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    with reading(path), path.open("rb") as file:
+        try:
+            yield np.lib.npyio.NpzFile(file, allow_pickle=False)
+        except DataError:
+            raise
+        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+            if "allow_pickle" in str(error):
+                raise DataError(
+                    "an array holds Python objects, which are never unpickled. Save numbers."
+                ) from error
+            raise DataError(
+                f"the archive is cut off or damaged ({error}). Fetch or save it again."
+            ) from error
+
+
+def _keys(path: Path) -> dict[str, dict[str, str]]:
+    """For each split, the key of its images and of its labels."""
+    keys: dict[str, dict[str, str]] = {}
+    with _opened(path) as archive:
+        for key in archive.files:
+            words = re.split(r"[-_. ]", key.lower())
+            split = next(filter(None, map(split_named, words)), "train")
+            if role := _ROLES.get("".join(word for word in words if not split_named(word))):
+                if (other := keys.setdefault(split, {}).setdefault(role, key)) != key:
+                    raise DataError(f"both {other!r} and {key!r} could be the {role}. Rename or remove one.")
+        keys = {split: roles for split, roles in keys.items() if "images" in roles}
+        if not keys or (split_named(path.stem) and "train" not in keys and len(keys) > 1):
+            raise DataError(
+                f"it has the arrays {archive.files}, and none is named as images. Name them images and labels "
+                "(or x and y), with train, val or test before or after for splits."
+            )
+    return {"train": next(iter(keys.values()))} if split_named(path.stem) and len(keys) == 1 else keys
+
+
+def _collection(path: Path, members: dict[str, tuple[Path, dict[str, str]]]) -> Collection:
+    labels: dict[str, NDArray[Any]] = {}
+    classes = None
+    for split, (file, keys) in members.items():
+        with _opened(file) as archive:
+            if "labels" in keys:
+                labels[split] = archive[keys["labels"]]
+            for key in set(_CLASS_KEYS).intersection(archive.files):
+                classes = archive[key].astype(str).ravel().tolist()
+    if classes is None or any(each.dtype.kind in "US" for each in labels.values()):
+        classes = classes_of(list(labels.values()))
+    splits = {
+        split: partial(_load, file, keys["images"], labels.get(split), classes)
+        for split, (file, keys) in members.items()
+    }
+    return Collection(printable(path), dict(splits))
+
+
+def _load(path: Path, key: str, labels: NDArray[Any] | None, classes: list[str] | None) -> Columns:
+    with _opened(path) as archive:
+        images = archive[key]
+    return image_columns(f"{printable(path)}[{key}]", images, labels, classes if labels is not None else None)

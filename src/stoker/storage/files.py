@@ -1,0 +1,115 @@
+"""Listing and reading local files."""
+
+import contextlib
+import errno
+import os
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+from stoker.errors import DataError, StorageError
+
+_CLUTTER = {"__macosx", "__pycache__", "$recycle.bin", "@eadir", "lost+found", "system volume information"}
+# These say that something is wrong with one file. Any other fault is the disk's or the process's.
+_FILE_FAULTS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EPERM}
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+
+
+class FileList:
+    """Many paths in two flat arrays, which take a fraction of the memory of as many strings."""
+
+    def __init__(self, root: str = "") -> None:
+        self._root = os.fsencode(os.path.join(root, "") if root else "")
+        self._names = bytearray()
+        self._ends = array("q", [0])
+
+    def append(self, path: str) -> None:
+        """`path` must lie under the root."""
+        self._names += os.fsencode(path)[len(self._root) :]
+        self._ends.append(len(self._names))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        return self._root + self._names[self._ends[index] : self._ends[index + 1]]
+
+    def name(self, index: int) -> str:
+        return printable(self[index])
+
+
+def printable(path: bytes | str | Path) -> str:
+    """A path for a message. Bytes that are not UTF-8 are escaped, since they could not be printed."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def entries(folder: str | Path) -> tuple[list[str], list[str]]:
+    """The sorted names of a folder's subfolders and files, without hidden ones and system clutter."""
+    folders: list[str] = []
+    files: list[str] = []
+    try:
+        with os.scandir(folder) as scan:
+            for entry in scan:
+                if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER:
+                    (folders if _is_folder(entry) else files).append(entry.name)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot list {printable(folder)}: {error.strerror}. Check its permissions."
+        ) from error
+    return sorted(folders), sorted(files)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that leads to itself
+        return False
+
+
+def walk(top: str) -> list[tuple[str, list[str]]]:
+    """Each folder under `top` with its files, in torchvision's order. Links are followed, unless upwards."""
+    found, waiting = [], [(top, frozenset[Path]())]
+    while waiting:
+        folder, above = waiting.pop()
+        real = Path(folder).resolve()
+        if real not in above:
+            folders, files = entries(folder)
+            found.append((folder, files))
+            waiting += [(os.path.join(folder, name), above | {real, *real.parents}) for name in folders]
+    return sorted(found)
+
+
+@contextlib.contextmanager
+def reading(path: bytes | str | Path) -> Iterator[None]:
+    """Turn the system's errors into ours, and name the file in those about its content."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{printable(path)}: {error}") from error
+    except OSError as error:
+        fault = _fault(path, error)
+        raise (DataError(f"{printable(path)}: {fault}") if isinstance(fault, DataError) else fault) from error
+
+
+def read_bytes(path: bytes) -> bytes:
+    # Every system call gives up the GIL and must win it back, and open().read() makes twice as many.
+    try:
+        descriptor = os.open(path, _READ_FLAGS)
+        try:
+            size = os.fstat(descriptor).st_size
+            data = os.read(descriptor, size)
+            while len(data) < size and (more := os.read(descriptor, size - len(data))):
+                data += more
+            return data
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise _fault(path, error) from error
+
+
+def _fault(path: bytes | str | Path, error: OSError) -> Exception:
+    if error.errno in _FILE_FAULTS:
+        return DataError(f"the file cannot be opened ({error.strerror}). Restore it or remove it.")
+    return StorageError(
+        f"Reading {printable(path)} failed: {error.strerror or error}. Check the disk or mount."
+    )

@@ -1,0 +1,31 @@
+"""Image operators for `Dataset.map`, with torchvision's names, arguments and random distributions.
+
+They act on a sample's "image": uint8 H x W x C, or float32 C x H x W once `Normalize` has run.
+"""
+
+from stoker.vision.affine import RandomAffine
+from stoker.vision.color import RGB, ColorJitter
+from stoker.vision.geometry import (
+    CenterCrop,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomVerticalFlip,
+    Resize,
+)
+from stoker.vision.normalize import Normalize
+from stoker.vision.whitening import ZCAWhitening
+
+__all__ = [
+    "RGB",
+    "CenterCrop",
+    "ColorJitter",
+    "Normalize",
+    "RandomAffine",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Resize",
+    "ZCAWhitening",
+]

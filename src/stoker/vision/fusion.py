@@ -1,0 +1,206 @@
+"""Run a chain's passes on a piece of a batch, from wherever its images are into wherever they must go."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from stoker.data.memory import BatchMemory
+from stoker.data.piece import Piece, Rows
+from stoker.data.sources import value_at
+from stoker.errors import DataError, UsageError
+from stoker.formats.image import EncodedImages, Picture, open_picture
+from stoker.formats.pillow import to_pixels
+from stoker.kernels import window as w
+from stoker.kernels.randomness import Indices, Keys, derive_each
+from stoker.vision.passes import Form, Pass, Stack
+from stoker.vision.window import Window
+
+_TIED_TO_PIXELS = frozenset(
+    ["mask", "masks", "segmentation", "box", "boxes", "bbox", "bboxes", "bounding_boxes", "keypoints"]
+)
+_MOST_CHANNELS = 4
+_PIECE_PIXEL_BYTES = 4 << 20
+_FIRST = np.zeros(1, np.int64)
+
+
+class Fused:
+    """A stage. Arrays of images go through each pass in one call; files are cropped as they are decoded."""
+
+    def __init__(self, passes: list[Pass], name: str, mover: str | None) -> None:
+        self._passes, self._name, self._mover = passes, name, mover
+        # Images that come one by one are first brought together, by a window that does nothing if need be.
+        head = passes[0]
+        self._head, self._tail = (head, passes[1:]) if isinstance(head, Window) else (Window(), passes)
+
+    def piece_size(self, columns: Mapping[str, Any]) -> int | None:
+        images = columns.get("image")
+        if not _is_stack(images):
+            return None
+        try:
+            forms = _forms(self._passes, Form.of(images.shape, images.dtype))
+        except (DataError, UsageError):
+            return None
+        return _PIECE_PIXEL_BYTES // max(int(np.prod(form.shape)) * form.dtype.itemsize for form in forms)
+
+    def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
+        self._check_fields(piece)
+        rows = piece.table.get("image")
+        if rows is None:
+            rows = Rows([sample["image"] for sample in piece.samples or ()], np.arange(len(piece)))
+        column, indices = rows
+        if _is_stack(column):
+            assert isinstance(column, np.ndarray)
+            self._run_stack(piece, Stack(column, indices), batch)
+        elif isinstance(column, EncodedImages):
+            numbers = indices.tolist()
+            files = piece.each("reading", lambda i: column.encoded(numbers[i]))
+            piece.clock.lap("read", len(piece))
+            pictures = piece.each("decoding", lambda i: open_picture(files[i], column.decoding))
+            piece.clock.lap("decode", len(piece))
+            self._run_pictures(piece, pictures, batch, decoding=True)
+        else:
+            arrays = piece.each(self._name, lambda i: as_image(value_at(column, indices[i])))
+            if any(array is not None and array.ndim == 4 for array in arrays):
+                piece.set_field(
+                    "image", piece.each(self._name, lambda i: self._run_batch(piece, i, arrays[i]))
+                )
+            else:
+                self._run_pictures(
+                    piece, [None if a is None else Picture(a) for a in arrays], batch, decoding=False
+                )
+
+    def _check_fields(self, piece: Piece) -> None:
+        for i, sample in enumerate(piece.samples or [{}]):
+            if not isinstance(sample, Mapping) or not ("image" in sample or "image" in piece.table):
+                fields = [*sample, *piece.table] if isinstance(sample, Mapping) else None
+                held = f"has the fields {fields}" if fields else f"is a {type(sample).__name__}"
+                raise UsageError(
+                    f'{self._name} acts on a sample\'s "image", but {piece.name(i)} {held}. Make it such a dict '
+                    'first, as with .map(lambda s: {"image": s[0], "label": s[1]}).'
+                )
+            for field in (*sample, *piece.table) if self._mover else ():
+                if str(field).lower() in _TIED_TO_PIXELS:
+                    raise UsageError(
+                        f"{self._mover} would move the image of {piece.name(i)} but not its {field!r}. "
+                        "Move both in a function of your own, or drop the field first."
+                    )
+
+    def _run_stack(self, piece: Piece, images: Stack, batch: BatchMemory | None) -> None:
+        try:
+            forms = _forms(self._passes, images.form)
+        except (DataError, UsageError) as error:
+            for i in range(len(piece)):
+                piece.fail(i, self._name, error)
+            return
+        out = _destination(batch, forms[-1], piece.slots)
+        _run(self._passes, forms, images, piece.keys, out)
+        piece.table["image"] = Rows(*out)
+        piece.clock.lap(self._name, len(piece))
+
+    def _run_batch(self, piece: Piece, i: int, array: Any) -> Any:
+        """A value that is itself a batch of images, each of which gets draws of its own."""
+        images = Stack(array.reshape(-1, *array.shape[-3:]), np.arange(len(array) if array.ndim == 4 else 1))
+        forms = _forms(self._passes, images.form)
+        out = _destination(None, forms[-1], images.rows)
+        keys = np.full(len(images.rows), piece.keys[i])
+        _run(self._passes, forms, images, derive_each(keys, images.rows) if array.ndim == 4 else keys, out)
+        piece.clock.lap(self._name, len(images.rows))
+        return out.array if array.ndim == 4 else out.array[0]
+
+    def _run_pictures(
+        self, piece: Piece, pictures: list[Any], batch: BatchMemory | None, decoding: bool
+    ) -> None:
+        sources = [Form.of(p.shape, p.dtype) if p else Form(1, 1, 1, False) for p in pictures]
+        windows = self._head.place(piece.keys, np.array([form[:2] for form in sources]))
+        numbers = windows.tolist()
+        placed = piece.each(self._name, lambda i: self._head.placed_form(sources[i], numbers[i]))
+        results: list[Any] = [None] * len(piece)
+        for form, members in _groups(placed):
+            try:
+                forms = _forms(self._tail, form)
+            except (DataError, UsageError) as error:
+                for i in members.tolist():
+                    piece.fail(i, self._name, error)
+                continue
+            out = _destination(batch, forms[-1], piece.slots[members])
+            first = _destination(None, form, members) if self._tail else out
+            for n, i in enumerate(members.tolist()):
+                piece.shift.check()
+                try:
+                    pixels = pictures[i].pixels(numbers[i][0][w.SOURCE_END])
+                    if decoding:
+                        piece.clock.lap("decode", 0)
+                    into = Stack(first.array, first.rows[n : n + 1])
+                    self._head.render(Stack(pixels[None], _FIRST), windows[i : i + 1], into)
+                except (DataError, UsageError) as error:
+                    piece.fail(i, self._name, error)
+                    first.array[first.rows[n]] = 0
+                pictures[i] = None
+                piece.clock.lap(self._name, 1)
+            if self._tail:
+                _run(self._tail, forms, first, piece.keys[members], out)
+                piece.clock.lap(self._name, 0)
+            if len(members) == len(piece):
+                piece.table["image"] = Rows(*out)
+                return
+            for i, row in zip(members.tolist(), out.rows.tolist(), strict=True):
+                results[i] = out.array[row]
+        piece.set_field("image", results)
+
+
+def as_image(value: Any) -> Any:
+    """A user's image, or batch of them, as a contiguous array in one of our two forms."""
+    if isinstance(value, Image.Image):
+        return to_pixels(value, value.mode if value.mode in ("L", "RGBA") else "RGB")
+    array = np.asarray(value)
+    if array.ndim == 2:
+        array = array[..., None] if array.dtype == np.uint8 else array[None]
+    if array.ndim in (3, 4) and array.size and (array.dtype == np.uint8 or array.dtype.kind == "f"):
+        first, _, last = array.shape[-3:]
+        channels, other = (last, first) if array.dtype == np.uint8 else (first, last)
+        if not (channels > _MOST_CHANNELS and other in (1, 3)):
+            return np.ascontiguousarray(array, np.uint8 if array.dtype == np.uint8 else np.float32)
+    raise UsageError(
+        f'the "image" is {array.dtype} of shape {array.shape}, but operators take uint8 H x W x C or '
+        "float C x H x W. Convert or transpose it in a map first."
+    )
+
+
+def _is_stack(column: Any) -> Any:
+    """Whether kernels can take the column as it is. If not, `as_image` converts or refuses each image."""
+    if not (
+        isinstance(column, np.ndarray) and column.ndim == 4 and column.flags.c_contiguous and column.size
+    ):
+        return False
+    channels = column.shape[3 if column.dtype == np.uint8 else 1]
+    return column.dtype in (np.uint8, np.float32) and channels <= _MOST_CHANNELS
+
+
+def _groups(forms: list[Form | None]) -> Iterator[tuple[Form, Indices]]:
+    for form in dict.fromkeys(forms):
+        if form is not None:
+            yield form, np.array([i for i, each in enumerate(forms) if each == form])
+
+
+def _forms(passes: list[Pass], form: Form) -> list[Form]:
+    """`form`, then what each pass makes of it."""
+    forms = [form]
+    for step in passes:
+        forms.append(step.result(forms[-1]))
+    return forms
+
+
+def _destination(batch: BatchMemory | None, form: Form, slots: Indices) -> Stack:
+    array = batch.claim("image", form.shape, form.dtype) if batch else None
+    if array is None:
+        return Stack(np.empty((len(slots), *form.shape), form.dtype), np.arange(len(slots)))
+    return Stack(array, slots)
+
+
+def _run(passes: list[Pass], forms: list[Form], images: Stack, keys: Keys, out: Stack) -> None:
+    for step, form in zip(passes, forms[1:], strict=True):
+        result = out if step is passes[-1] else _destination(None, form, images.rows)
+        step.run(images, keys, result)
+        images = result

@@ -1,0 +1,74 @@
+"""`Normalize`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import UsageError
+from stoker.kernels.randomness import Keys
+from stoker.vision.base import ImageOperator
+from stoker.vision.passes import Form, Pass, Stack
+from stoker.vision.window import Chain, Scaling
+
+UNIT_SCALE = Scaling((0.0,), (1.0,))
+
+
+@dataclass(frozen=True, eq=False)
+class _PerPixel(Pass):
+    mean: NDArray[np.float32]
+    std: NDArray[np.float32]
+
+    def result(self, form: Form) -> Form:
+        self._planar(self.mean, form)
+        self._planar(self.std, form)
+        return form
+
+    def run(self, images: Stack, keys: Keys, out: Stack) -> None:
+        values = images.array[images.rows]
+        values -= self._planar(self.mean, images.form)
+        values /= self._planar(self.std, images.form)
+        out.array[out.rows] = values
+
+    @staticmethod
+    def _planar(values: NDArray[np.float32], form: Form) -> NDArray[np.float32]:
+        if values.shape == form[:3]:
+            return np.ascontiguousarray(values.transpose(2, 0, 1))
+        if values.shape in [form.shape, form[:2], (1,), (form.channels,)]:
+            return values[:, None, None] if values.ndim == 1 else values
+        raise UsageError(
+            f"Normalize has values of shape {values.shape}, but the image is {form.height} x {form.width} "
+            f"with {form.channels} channel(s). A mean image must have the size that images have at that step."
+        )
+
+
+def _values(name: str, given: Any) -> NDArray[np.float32]:
+    try:
+        values = np.array(np.asarray(given), np.float32, ndmin=1)
+    except (TypeError, ValueError):
+        values = np.array([np.nan], np.float32)
+    if not values.size or values.ndim > 3 or not np.isfinite(values).all():
+        raise UsageError(f"{name} must be a number, one for each channel, or an image, not {given!r:.80}.")
+    return values.ravel() if values.ndim == 3 and values.shape[1:] == (1, 1) else values
+
+
+class Normalize(ImageOperator):
+    """(image / 255 - mean) / std, as float32 C x H x W. An image that is already float is not divided.
+
+    `mean` and `std` are on the scale from 0 to 1. Each is a number, one for each channel, or a whole image
+    (H x W x C or C x H x W). `inplace` is accepted for torchvision's sake and changes nothing.
+    """
+
+    def __init__(self, mean: Any, std: Any, inplace: bool = False) -> None:
+        self._mean, self._std = _values("mean", mean), _values("std", std)
+        if not self._std.all():
+            raise UsageError(f"std must not hold a zero, but it is {std!r:.80}.")
+        self._arguments = {"mean": mean, "std": std}
+
+    def _add_to(self, chain: Chain, salt: int) -> None:
+        if self._mean.ndim == self._std.ndim == 1:
+            chain.scale(Scaling(tuple(self._mean.tolist()), tuple(self._std.tolist())))
+        else:
+            chain.scale(UNIT_SCALE)
+            chain.add(_PerPixel(self._mean, self._std))

@@ -1,0 +1,51 @@
+"""A pass is one sweep over a stack of images. A chain of operators becomes as few of them as possible."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.kernels.randomness import Indices, Keys
+
+
+class Form(NamedTuple):
+    """The shape of an image. Planar ones are float32 C x H x W, the others uint8 H x W x C."""
+
+    height: int
+    width: int
+    channels: int
+    planar: bool
+
+    @staticmethod
+    def of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Form":
+        a, b, c = shape[-3:]
+        return Form(a, b, c, False) if dtype == np.uint8 else Form(b, c, a, True)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (self.channels, self.height, self.width) if self.planar else self[:3]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32 if self.planar else np.uint8)
+
+
+class Stack(NamedTuple):
+    """The images `array[rows]`, not copied out. The array is contiguous."""
+
+    array: NDArray[Any]
+    rows: Indices
+
+    @property
+    def form(self) -> Form:
+        return Form.of(self.array.shape, self.array.dtype)
+
+
+class Pass(ABC):
+    def result(self, form: Form) -> Form:
+        """What images of this form become. Raises if the pass cannot take them."""
+        return form
+
+    @abstractmethod
+    def run(self, images: Stack, keys: Keys, out: Stack) -> None: ...
