@@ -117,9 +117,7 @@ class Context:
         shift.clock.lap("batch", delivery.samples)
         return delivery
 
-    def _assemble(
-        self, pieces: list[Piece], batch: Batch | None, memory: BatchMemory | None, shift: Shift
-    ) -> Any:
+    def _assemble(self, pieces: list[Piece], batch: Batch | None, memory: BatchMemory | None, shift: Shift) -> Any:
         placed = {
             name: array
             for name, array in (memory.arrays.items() if memory else ())

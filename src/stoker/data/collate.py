@@ -39,9 +39,7 @@ def collate(samples: Sequence[Any], name: Callable[[int], str], pool: Pool, path
 
         _require_same([tuple(sample.shape) for sample in samples], "has the shape {}", name, path)
         return torch.stack(list(samples))
-    arrays = [
-        np.asarray(sample.detach().cpu() if hasattr(sample, "detach") else sample) for sample in samples
-    ]
+    arrays = [np.asarray(sample.detach().cpu() if hasattr(sample, "detach") else sample) for sample in samples]
     _require_same([array.shape for array in arrays], "has the shape {}", name, path)
     out = pool.empty((len(arrays), *arrays[0].shape), np.result_type(*{array.dtype for array in arrays}))
     return np.stack(arrays, out=out)

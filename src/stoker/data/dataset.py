@@ -88,15 +88,11 @@ class Dataset:
             raise UsageError(f"filter takes a function that returns true or false, not {keep!r}.")
         return Dataset(self._recipe.then(Filter(keep, threadsafe, self._recipe.next_salt())))
 
-    def batch(
-        self, n: int, drop_last: bool = False, collate: Callable[[list[Any]], Any] | None = None
-    ) -> "Dataset":
+    def batch(self, n: int, drop_last: bool = False, collate: Callable[[list[Any]], Any] | None = None) -> "Dataset":
         """Batches of `n` samples on each rank. `collate` turns a list of samples into a batch."""
         if collate is not None and not callable(collate):
             raise UsageError(f"collate must be a function that takes a list of samples, not {collate!r}.")
-        return Dataset(
-            self._recipe.then(Batch(whole_number("The batch size", n, 1), bool(drop_last), collate))
-        )
+        return Dataset(self._recipe.then(Batch(whole_number("The batch size", n, 1), bool(drop_last), collate)))
 
     def repeat(self, n: int | None = None) -> "Dataset":
         """`n` passes in one epoch, or passes without end. Each has its own order and random draws."""
@@ -129,13 +125,9 @@ class Dataset:
     def __getitem__(self, index: int) -> Any:
         plan = self._plain
         if isinstance(plan, StreamPlan):
-            raise StreamError(
-                "A filtered or iterable data set is a stream and cannot be indexed. Iterate it."
-            )
+            raise StreamError("A filtered or iterable data set is a stream and cannot be indexed. Iterate it.")
         if not hasattr(index, "__index__"):
-            raise StreamError(
-                f"A Dataset is indexed by one whole number, not {index!r}. For a run, use take."
-            )
+            raise StreamError(f"A Dataset is indexed by one whole number, not {index!r}. For a run, use take.")
         index = operator.index(index)
         length = plan.step_count(_PLAIN_KEY) if index >= 0 else len(self)
         if not -length <= index < length:
@@ -156,9 +148,7 @@ class Dataset:
 
 def count_steps(plan: IndexedPlan | StreamPlan, key: int) -> int:
     if isinstance(plan, StreamPlan):
-        raise StreamError(
-            "A filtered or iterable data set is a stream and has no length. Count as you iterate."
-        )
+        raise StreamError("A filtered or iterable data set is a stream and has no length. Count as you iterate.")
     count = plan.step_count(key)
     if count == ENDLESS:
         raise StreamError("After repeat() a data set has no end, and so no length. Bound it with take(n).")

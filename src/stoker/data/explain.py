@@ -8,9 +8,7 @@ _SKIPPED_SHOWN = 20
 
 
 def explain(times: LoaderTimes) -> str:
-    how = (
-        f"{times.workers} worker thread{'s' * (times.workers > 1)}" if times.workers else "No worker threads"
-    )
+    how = f"{times.workers} worker thread{'s' * (times.workers > 1)}" if times.workers else "No worker threads"
     setup = f"{how}; this rank may use {times.cores} core{'s' * (times.cores > 1)}."
     if not times.batches:
         return f"Nothing has been delivered yet. {setup}"
@@ -20,9 +18,7 @@ def explain(times: LoaderTimes) -> str:
 
 def _verdict(times: LoaderTimes) -> str:
     share = times.wait_s / times.loop_s
-    verdict = (
-        f"The loop waited for data {share:.0%} of the time ({times.wait_s:.2f} of {times.loop_s:.2f} s)."
-    )
+    verdict = f"The loop waited for data {share:.0%} of the time ({times.wait_s:.2f} of {times.loop_s:.2f} s)."
     if share < _NOTABLE_SHARE:
         return f"{verdict} The loader keeps up."
     working = [stage for stage in times.stages if stage.name != TAKING_TURNS]

@@ -87,9 +87,7 @@ class IndexedPlan:
 
     def _works(self, positions: Indices, order_keys: Keys, keys: Keys) -> list[Work]:
         found = self._samples.locate(positions, order_keys, np.arange(len(positions)))
-        return [
-            Work(program, source, indices, keys[slots], slots) for program, source, indices, slots in found
-        ]
+        return [Work(program, source, indices, keys[slots], slots) for program, source, indices, slots in found]
 
     def _spares(self, key: int, last: int) -> Iterator[Work]:
         length = self._samples.length

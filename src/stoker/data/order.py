@@ -86,8 +86,7 @@ class Samples:
     def __init__(self, recipe: Recipe, later: Sequence[Change], fuse: bool, salt: int = 0) -> None:
         changes = [*(step for step in recipe.steps if isinstance(step, Change)), *later]
         self._parts = [
-            Samples(part, changes, fuse, derive_key(salt, -2 - number))
-            for number, part in enumerate(recipe.parts)
+            Samples(part, changes, fuse, derive_key(salt, -2 - number)) for number, part in enumerate(recipe.parts)
         ]
         lengths = (part.length for part in self._parts)
         self._starts = np.cumsum([0, *lengths])

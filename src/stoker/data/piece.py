@@ -30,8 +30,7 @@ class Failure:
 
     def error(self) -> SampleError:
         error = SampleError(
-            f"{self.sample}: {self.problem} "
-            'To leave bad samples out instead, use on_error="skip" (--on-error skip).'
+            f'{self.sample}: {self.problem} To leave bad samples out instead, use on_error="skip" (--on-error skip).'
         )
         error.__cause__ = self.cause
         return error

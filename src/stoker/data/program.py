@@ -78,9 +78,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def _join_of(change: Change) -> Callable[[Sequence[tuple[Any, int]]], Stage] | None:
-    return (
-        change.function._fuse if isinstance(change, Map) and isinstance(change.function, Operator) else None
-    )
+    return change.function._fuse if isinstance(change, Map) and isinstance(change.function, Operator) else None
 
 
 def _copy_arrays(piece: Piece, batch: BatchMemory) -> None:
@@ -88,10 +86,7 @@ def _copy_arrays(piece: Piece, batch: BatchMemory) -> None:
     for field, (column, indices) in piece.table.items():
         if not isinstance(column, np.ndarray) or column is batch.arrays.get(field):
             continue
-        if (
-            column.dtype.kind in "biufc"
-            and (out := batch.claim(field, column.shape[1:], column.dtype)) is not None
-        ):
+        if column.dtype.kind in "biufc" and (out := batch.claim(field, column.shape[1:], column.dtype)) is not None:
             out[piece.slots] = column[indices]
             piece.table[field] = Rows(out, piece.slots)
     piece.clock.lap("batch", 0)

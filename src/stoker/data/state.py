@@ -62,9 +62,7 @@ def from_state(state: Any, order: str) -> Position:
         or not isinstance(state.get("order"), str)
         or not _is_cursor(state.get("cursor", "missing"))
     ):
-        raise UsageError(
-            f"This is not what Loader.state_dict() returns: {state!r:.200}. Pass that, unchanged."
-        )
+        raise UsageError(f"This is not what Loader.state_dict() returns: {state!r:.200}. Pass that, unchanged.")
     if state["order"] != order:
         raise UsageError(
             f"This state was saved from other data: [{state['order']}], where this loader has [{order}]. "

@@ -40,7 +40,8 @@ class StreamPlan:
         groups = self._groups(key, cursor, run)
         # The neighbours of a batch are the stand-ins for it, so skipping looks one batch ahead.
         standing_in = context.skip and self._shard.pad
-        pairs = pairwise(chain(groups, [([], None)])) if standing_in else ((g, ([], None)) for g in groups)
+        end: tuple[list[Item], Any] = [], None
+        pairs = pairwise(chain(groups, [end])) if standing_in else ((group, end) for group in groups)
         previous: list[Item] = []
         for (group, after), (following, _) in pairs:
             if share := self._shard.share(len(group)):

@@ -32,12 +32,12 @@ _CHUNK = 32
 
 
 class Item(NamedTuple):
-    """Sample `index` of `source`; or, without a source, `value`, which errors call `name`."""
+    """Sample `number` of `source`; or, without a source, `value`, which errors call `name`."""
 
     program: Program
     key: int
     source: Source | None = None
-    index: int = 0
+    number: int = 0
     value: Any = None
     name: str = ""
 
@@ -61,7 +61,7 @@ def works_of(items: Sequence[Item]) -> list[Work]:
     works = []
     for slots in groups.values():
         own = [items[slot] for slot in slots]
-        source, indices = own[0].source, np.array([item.index for item in own])
+        source, indices = own[0].source, np.array([item.number for item in own])
         if source is None:
             source, indices = Listed([i.value for i in own], [i.name for i in own]), np.arange(len(own))
         keys = np.array([item.key for item in own], np.uint64)
@@ -143,9 +143,7 @@ def sieve(stream: Stream, later: Program, patience: int, key: int, cursor: Any, 
             elif slot in failed:
                 run.failures.append(failed[slot])
             if refused > patience:
-                raise UsageError(
-                    "The filter keeps no sample, so repeat() would never yield. Check the filter."
-                )
+                raise UsageError("The filter keeps no sample, so repeat() would never yield. Check the filter.")
 
 
 def batches(

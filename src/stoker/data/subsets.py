@@ -49,9 +49,7 @@ def weighted(recipe: Recipe, weights: Any) -> Recipe:
         weights = 1 / counts[classes]
     weights, length = np.array(weights, np.float64), length_of(recipe)
     if weights.shape != (length,):
-        raise UsageError(
-            f"sample needs {length} weights, one for each sample, but got shape {weights.shape}."
-        )
+        raise UsageError(f"sample needs {length} weights, one for each sample, but got shape {weights.shape}.")
     if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
         raise UsageError("The weights of sample must be finite and not negative, and one must be above 0.")
     return recipe.then(Weighted(weights))
@@ -60,17 +58,10 @@ def weighted(recipe: Recipe, weights: Any) -> Recipe:
 def split(recipe: Recipe, fraction: float, seed: int) -> tuple[Recipe, Recipe]:
     """Divide the samples beneath the steps, then give each side the same steps."""
     # Steps up to the last that narrows the data decide which samples there are to divide.
-    narrowing = max(
-        (n + 1 for n, step in enumerate(recipe.steps) if isinstance(step, Take | Select)), default=0
-    )
+    narrowing = max((n + 1 for n, step in enumerate(recipe.steps) if isinstance(step, Take | Select)), default=0)
     base, later = Recipe(recipe.source, recipe.steps[:narrowing]), recipe.steps[narrowing:]
     unsteady_part = any(part.follows(Take, Shuffle) for part in recipe.parts)
-    if (
-        base.is_stream
-        or base.has(Repeat | Weighted | Batch)
-        or unsteady_part
-        or recipe.follows(Weighted, Repeat)
-    ):
+    if base.is_stream or base.has(Repeat | Weighted | Batch) or unsteady_part or recipe.follows(Weighted, Repeat):
         raise UsageError(
             "split needs a fixed list of distinct samples, or one could land on both sides. "
             "Call it before repeat, sample, filter, batch or take, and not on an iterable."
@@ -108,9 +99,7 @@ def joined(parts: Sequence[Recipe]) -> Recipe:
     if not parts:
         raise UsageError("concat needs at least one data set.")
     if any(part.has(Batch) or _endless(part) for part in parts):
-        raise UsageError(
-            "concat joins samples, one data set after another. Call batch and repeat() after it."
-        )
+        raise UsageError("concat joins samples, one data set after another. Call batch and repeat() after it.")
     classes = merge_classes([part.source.classes for part in parts if part.source.classes is not None])
     return Recipe(Joined(tuple(_relabelled(part, classes) for part in parts), classes))
 
@@ -137,9 +126,7 @@ def _relabelled(part: Recipe, classes: Classes | None) -> Recipe:
 
 
 def _may_read_labels(step: Step) -> bool:
-    return isinstance(step, Filter | Relabel) or (
-        isinstance(step, Map) and not isinstance(step.function, Operator)
-    )
+    return isinstance(step, Filter | Relabel) or (isinstance(step, Map) and not isinstance(step.function, Operator))
 
 
 def _endless(recipe: Recipe) -> bool:

@@ -20,9 +20,7 @@ def usable_device(name: Any) -> torch.device:
         return torch.empty(0, device=name).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         reason = str(error).splitlines()[0].split(". ")[0].rstrip(".")
-        raise UsageError(
-            f"The device {name!r} cannot be used: {reason}. Choose another, such as 'cpu'."
-        ) from error
+        raise UsageError(f"The device {name!r} cannot be used: {reason}. Choose another, such as 'cpu'.") from error
 
 
 def tensors_for(device: Any) -> "Tensors":

@@ -28,6 +28,4 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 
 def size_in_bytes(tree: Any) -> int:
-    return sum(
-        len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8) for leaf in leaves(tree)
-    )
+    return sum(len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8) for leaf in leaves(tree))

@@ -82,9 +82,7 @@ class Shift:
 class Job(Generic[T]):
     """Tasks that may run in any order; whichever ends last calls `finish` with all results, in order."""
 
-    def __init__(
-        self, tasks: Sequence[Callable[[Shift], Any]], finish: Callable[[list[Any], Shift], T]
-    ) -> None:
+    def __init__(self, tasks: Sequence[Callable[[Shift], Any]], finish: Callable[[list[Any], Shift], T]) -> None:
         self.task_count = len(tasks)
         self._tasks, self._finish = tasks, finish
         self._results: list[Any] = [None] * len(tasks)
@@ -237,7 +235,7 @@ class Prefetcher(Generic[S]):
     def get(self) -> S | None:
         if not self.workers.count:
             job = next(self._jobs)
-            return job and self.workers.wait(job)
+            return None if job is None else self.workers.wait(job)
         with self._changed:
             while not self._held:
                 self.workers.watch()
@@ -245,7 +243,7 @@ class Prefetcher(Generic[S]):
             entry = self._held[0]
         if isinstance(entry, BaseException):
             raise entry
-        value = entry and self.workers.wait(entry)
+        value = None if entry is None else self.workers.wait(entry)
         with self._changed:
             self._held.popleft()
             if value is not None and value.nbytes > self._largest:

@@ -28,9 +28,7 @@ def read_pickled(data: bytes, classes: int) -> Batch:
     batch = pickles.load_dict(data)
     planes, labels = batch.get("data"), batch.get("labels", batch.get("fine_labels"))
     if not isinstance(planes, np.ndarray) or planes.dtype != np.uint8 or planes.shape[1:] != (_IMAGE_BYTES,):
-        raise DataError(
-            f"a CIFAR batch has 'data', uint8 of N x {_IMAGE_BYTES}; this does not. Fetch it again."
-        )
+        raise DataError(f"a CIFAR batch has 'data', uint8 of N x {_IMAGE_BYTES}; this does not. Fetch it again.")
     if not isinstance(labels, list | np.ndarray) or not all(isinstance(n, int | np.integer) for n in labels):
         raise DataError("a CIFAR batch has whole numbers under 'labels' or 'fine_labels'. Fetch it again.")
     if len(labels) != len(planes):

@@ -50,9 +50,7 @@ class _Jpeg(Picture):
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(
-        self, data: bytes, decoding: Decoding, height: int, width: int, height_at: int, turn: int
-    ) -> None:
+    def __init__(self, data: bytes, decoding: Decoding, height: int, width: int, height_at: int, turn: int) -> None:
         self._data, self._decoding, self._height_at = data, decoding, height_at
         self._turn = _TURNS.get(turn)
         size = (width, height) if self._turn and self._turn[0] else (height, width)
@@ -74,11 +72,7 @@ class _Jpeg(Picture):
         swap, down, across = self._turn
         # As whole pixels, NumPy moves three bytes at a time instead of one.
         whole = pixels.view(f"V{pixels.shape[2]}")[..., 0]
-        return (
-            np.ascontiguousarray((whole.T if swap else whole)[::down, ::across])
-            .view(np.uint8)
-            .reshape(self.shape)
-        )
+        return np.ascontiguousarray((whole.T if swap else whole)[::down, ::across]).view(np.uint8).reshape(self.shape)
 
 
 def open_picture(data: bytes, decoding: Decoding) -> Picture:

@@ -31,9 +31,7 @@ class _Array:
 
 
 def _from_buffer(data: Any, dtype: _Dtype, shape: Any, order: Any) -> Any:
-    return np.frombuffer(_bytes(data) if isinstance(data, str) else data, dtype.dtype).reshape(
-        shape, order=order
-    )
+    return np.frombuffer(_bytes(data) if isinstance(data, str) else data, dtype.dtype).reshape(shape, order=order)
 
 
 def _bytes(text: str, *_: Any) -> bytes:

@@ -35,9 +35,7 @@ def decode(data: bytes, mode: str, exif: bool) -> Pixels:
             ImageOps.exif_transpose(image, in_place=True)
         return to_pixels(image, mode)
     except UnidentifiedImageError as error:
-        raise DataError(
-            f"the file, which begins {data[:8]!r}, is no image that Pillow knows. {_REMEDY}"
-        ) from error
+        raise DataError(f"the file, which begins {data[:8]!r}, is no image that Pillow knows. {_REMEDY}") from error
     except Image.DecompressionBombError as error:
         raise DataError(f"{error} Shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS.") from error
     except MemoryError:

@@ -1,6 +1,7 @@
 """Writing a file so that a reader, or a crash, sees either all of it or none."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,3 +20,8 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(target: Path, value: object) -> None:
+    with replacing(target) as file:
+        file.write(json.dumps(value, indent=2).encode() + b"\n")

@@ -4,8 +4,6 @@ import os
 import re
 import sys
 
-from stoker.errors import UsageError
-
 # Rank and world size. SLURM_STEP_NUM_TASKS exists only under srun; SLURM_NTASKS is also set in the
 # batch script itself, where one process would then take a fraction of the data.
 _VARIABLES = [
@@ -21,8 +19,8 @@ def launched_rank() -> tuple[int, int]:
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     for rank, world_size in _VARIABLES:
-        if os.environ.get(rank) and os.environ.get(world_size):
-            return _whole_number(rank), _whole_number(world_size)
+        if os.environ.get(rank, "").isdecimal() and os.environ.get(world_size, "").isdecimal():
+            return int(os.environ[rank]), int(os.environ[world_size])
     return 0, 1
 
 
@@ -33,13 +31,3 @@ def ranks_on_host() -> int:
         if count := re.match(r"\d+", os.environ.get(name, "")):
             return max(1, int(count[0]))
     return 1
-
-
-def _whole_number(name: str) -> int:
-    try:
-        return int(os.environ[name])
-    except ValueError:
-        raise UsageError(
-            f"The variable {name} is {os.environ[name]!r}, not a whole number. "
-            "Unset it, or pass rank= and world_size= to the Loader."
-        ) from None

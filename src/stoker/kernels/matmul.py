@@ -22,9 +22,7 @@ def pack(matrix: Floats) -> Floats:
 
 
 @kernel
-def multiply(
-    source: Floats, rows: Indices, mean: Floats, panels: Floats, out: Floats, slots: Indices
-) -> None:
+def multiply(source: Floats, rows: Indices, mean: Floats, panels: Floats, out: Floats, slots: Indices) -> None:
     """out[slots[i]] = (source[rows[i]] - mean) @ matrix."""
     size, groups = len(mean), (len(rows) + _ROWS - 1) // _ROWS
     centred = np.zeros((groups, size, _ROWS), np.float32)

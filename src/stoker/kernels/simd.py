@@ -94,9 +94,7 @@ def to_grey_levels(_: Any, vector: Any, fraction_bits: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         empty = args[0].type(ir.Undefined)
-        bits = builder.shuffle_vector(
-            builder.insert_element(empty, args[1], _INT32(0)), empty, _constant([0] * LANES)
-        )
+        bits = builder.shuffle_vector(builder.insert_element(empty, args[1], _INT32(0)), empty, _constant([0] * LANES))
         value = builder.ashr(args[0], bits)
         for comparison, limit in ((">", _constant([0] * LANES)), ("<", _constant([255] * LANES))):
             value = builder.select(builder.icmp_signed(comparison, value, limit), value, limit)
@@ -143,19 +141,20 @@ def transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, at: Any
     """Copy a block of 16 x 16 elements, turning rows into columns."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def row(array_type: Any, array: Any, first: Any, step: Any, number: int) -> Any:
+        def row(array_type: Any, block: Any, number: int) -> Any:
+            array, first, step = block
             offset = builder.add(first, builder.mul(step, step.type(number)))
             return _address(context, builder, array_type, array, offset)
 
         half = LANES // 2
         low = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
         masks = _constant(low), _constant([lane + half for lane in low])
-        rows = [builder.load(row(source, *args[:3], number), align=1) for number in range(LANES)]
+        rows = [builder.load(row(source, args[:3], number), align=1) for number in range(LANES)]
         # Interleaving rows i and i + 8 rotates the 8 bits of (row, column) by one; four times swaps them.
         for _ in range(4):
             rows = [builder.shuffle_vector(rows[i], rows[i + half], m) for i in range(half) for m in masks]
         for number, vector in enumerate(rows):
-            builder.store(vector, row(target, *args[3:], number), align=1)
+            builder.store(vector, row(target, args[3:], number), align=1)
 
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
 

@@ -46,9 +46,7 @@ def _as_images(where: str, images: NDArray[Any]) -> NDArray[Any]:
         scale = 255 if images.dtype.kind in "bf" and high <= 1 else 1
         levels = images * np.float32(scale) if low >= 0 and high <= 255 else None
         # Half precision holds k / 255 only to 0.06 grey levels.
-        if levels is None or np.abs(levels - np.rint(levels)).max() > (
-            0.07 if images.itemsize == 2 else 1e-3
-        ):
+        if levels is None or np.abs(levels - np.rint(levels)).max() > (0.07 if images.itemsize == 2 else 1e-3):
             return np.ascontiguousarray(images.transpose(0, 3, 1, 2), np.float32)
         images = np.rint(levels)
     return np.ascontiguousarray(images, np.uint8)
@@ -71,9 +69,7 @@ def _as_labels(
     if labels.ndim > 1:
         return labels, None
     if classes is not None and labels.max() >= len(classes):
-        raise DataError(
-            f"{where} has the label {labels.max()} but only {len(classes)} classes. Add the names."
-        )
+        raise DataError(f"{where} has the label {labels.max()} but only {len(classes)} classes. Add the names.")
     return labels, classes
 
 
@@ -83,9 +79,7 @@ def is_whole(labels: NDArray[Any]) -> bool:
 
 def classes_of(every_split: Sequence[NDArray[Any]]) -> list[str] | None:
     """One list of names for the labels of all splits: the numbers from 0 up, or the sorted texts."""
-    if not every_split or any(
-        labels.shape[1:] not in [(), (1,)] or not labels.size for labels in every_split
-    ):
+    if not every_split or any(labels.shape[1:] not in [(), (1,)] or not labels.size for labels in every_split):
         return None
     if all(labels.dtype.kind in "US" for labels in every_split):
         return sorted({name for labels in every_split for name in np.unique(labels.astype(str)).tolist()})

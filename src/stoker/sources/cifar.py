@@ -65,9 +65,7 @@ def _class_names(candidates: list[Path], count: int) -> list[str]:
             listed = meta.get("label_names", meta.get("fine_label_names"))
             names = [pickles.text(name) for name in listed] if isinstance(listed, list) else []
         if len(names) != count:
-            raise DataError(
-                f"it names {len(names)} classes, but CIFAR-{count} has {count}. Mend or remove it."
-            )
+            raise DataError(f"it names {len(names)} classes, but CIFAR-{count} has {count}. Mend or remove it.")
     return names
 
 

@@ -13,7 +13,7 @@ _MOST_CLASSES = 1_000_000
 
 
 class Declared(NamedTuple):
-    count: int
+    classes: int
     file: str
 
 
@@ -24,7 +24,7 @@ def label_map(names: Collection[str], declared: Declared | None) -> tuple[list[s
     the label, because sorting would put 10 before 2.
     """
     numbers = {name: int(name) for name in names if name.isascii() and name.isdigit()}
-    small = max(_SMALL, 2 * len(names), declared.count if declared else 0)
+    small = max(_SMALL, 2 * len(names), declared.classes if declared else 0)
     if len(set(numbers.values())) == len(names) and max(numbers.values()) <= small:
         classes, label_of = [str(label) for label in range(max(numbers.values()) + 1)], numbers
     else:
@@ -32,13 +32,13 @@ def label_map(names: Collection[str], declared: Declared | None) -> tuple[list[s
         label_of = {name: label for label, name in enumerate(classes)}
     if declared is None:
         return classes, label_of
-    if declared.count < len(classes):
+    if declared.classes < len(classes):
         last = max(label_of, key=label_of.__getitem__)
         raise DataError(
-            f"{declared.file} sets num_classes to {declared.count}, but the folder {last!r} has the label "
+            f"{declared.file} sets num_classes to {declared.classes}, but the folder {last!r} has the label "
             f"{label_of[last]}, counting from 0. Set it to {len(classes)}, or remove the folders that are too many."
         )
-    return [*classes, *map(str, range(len(classes), declared.count))], label_of
+    return [*classes, *map(str, range(len(classes), declared.classes))], label_of
 
 
 def declared_class_count(root: Path) -> Declared | None:
@@ -54,9 +54,7 @@ def declared_class_count(root: Path) -> Declared | None:
             except UnicodeDecodeError:
                 settings = json.loads(data.decode("latin1"))
         except (ValueError, RecursionError) as error:
-            raise DataError(
-                f'this is not JSON ({error}). It should read like {{"num_classes": 8}}.'
-            ) from error
+            raise DataError(f'this is not JSON ({error}). It should read like {{"num_classes": 8}}.') from error
         if not isinstance(settings, dict):
             raise DataError('this is not a JSON object. It should read like {"num_classes": 8}.')
         by_key = {"".join(filter(str.isalnum, key.lower())): value for key, value in settings.items()}
@@ -64,7 +62,5 @@ def declared_class_count(root: Path) -> Declared | None:
             return None
         count = str(value).strip().removesuffix(".0")
         if not (count.isascii() and count.isdigit() and len(count) < 10 and 1 <= int(count) <= _MOST_CLASSES):
-            raise DataError(
-                f"num_classes is {value!r}. Set it to a whole number from 1 to {_MOST_CLASSES:,}."
-            )
+            raise DataError(f"num_classes is {value!r}. Set it to a whole number from 1 to {_MOST_CLASSES:,}.")
     return Declared(int(count), printable(path))

@@ -118,8 +118,7 @@ def _collection(
     declared = declared_class_count(root) or (declared_class_count(shown) if shown else None)
     classes, label_of = label_map(names, declared) if names else ((), {})
     loaders = {
-        split: partial(_labelled, _unwrapped(folder), classes, label_of, decoding)
-        for split, folder in splits.items()
+        split: partial(_labelled, _unwrapped(folder), classes, label_of, decoding) for split, folder in splits.items()
     }
     return Collection(printable(shown or root), dict(loaders))
 

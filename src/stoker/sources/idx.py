@@ -33,7 +33,7 @@ def find(path: Path, decoding: Decoding) -> Collection | None:
         images.setdefault(split, file)
     if not images:
         return None
-    labels = {split: _read(file) for split, each in images.items() if (file := _labels_beside(each))}
+    labels = {split: _read(found) for split, file in images.items() if (found := _labels_beside(file))}
     classes = classes_of(list(labels.values()))
     splits = {split: partial(_load, file, labels.get(split), classes) for split, file in images.items()}
     return Collection(printable(path), dict(splits))

@@ -88,9 +88,7 @@ def find(name: str) -> Collection:
     found = wanted.find(folder, Decoding())
     if found is None:
         raise DataError(f"{folder} does not hold {name} any more. Delete the folder to download it again.")
-    return Collection(
-        name, {split: partial(_with_names, load, wanted.classes) for split, load in found.splits.items()}
-    )
+    return Collection(name, {split: partial(_with_names, load, wanted.classes) for split, load in found.splits.items()})
 
 
 def _with_names(load: Callable[[], Columns], classes: list[str]) -> Columns:
@@ -137,9 +135,7 @@ def _unpack(archive: Path, wanted: tuple[str, ...]) -> None:
                     with replacing(archive.with_name(name)) as file:
                         shutil.copyfileobj(content, file)
     except (tarfile.TarError, EOFError) as error:
-        raise DataError(
-            f"{archive} is cut off or damaged ({error}). Delete it to download it again."
-        ) from error
+        raise DataError(f"{archive} is cut off or damaged ({error}). Delete it to download it again.") from error
     archive.unlink()
 
 

@@ -31,9 +31,7 @@ def find(path: Path, decoding: Decoding) -> Collection | None:
         archives = [name for name in entries(path)[1] if name.lower().endswith(".npz")]
         by_split = {split: path / name for name in archives if (split := split_named(name[:-4]))}
         if archives and len(by_split) == len(archives):  # train.npz, test.npz
-            return _collection(
-                path, {split: (file, _keys(file)["train"]) for split, file in by_split.items()}
-            )
+            return _collection(path, {split: (file, _keys(file)["train"]) for split, file in by_split.items()})
         return find(path / archives[0], decoding) if len(archives) == 1 else None
     if path.suffix.lower() != ".npz" and not _holds_arrays(path):
         return None
@@ -55,12 +53,8 @@ def _opened(path: Path) -> Iterator[Any]:
             raise
         except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
             if "allow_pickle" in str(error):
-                raise DataError(
-                    "an array holds Python objects, which are never unpickled. Save numbers."
-                ) from error
-            raise DataError(
-                f"the archive is cut off or damaged ({error}). Fetch or save it again."
-            ) from error
+                raise DataError("an array holds Python objects, which are never unpickled. Save numbers.") from error
+            raise DataError(f"the archive is cut off or damaged ({error}). Fetch or save it again.") from error
 
 
 def _keys(path: Path) -> dict[str, dict[str, str]]:
@@ -70,16 +64,16 @@ def _keys(path: Path) -> dict[str, dict[str, str]]:
         for key in archive.files:
             words = re.split(r"[-_. ]", key.lower())
             split = next(filter(None, map(split_named, words)), "train")
-            if role := _ROLES.get("".join(word for word in words if not split_named(word))):
-                if (other := keys.setdefault(split, {}).setdefault(role, key)) != key:
-                    raise DataError(f"both {other!r} and {key!r} could be the {role}. Rename or remove one.")
+            role = _ROLES.get("".join(word for word in words if not split_named(word)))
+            if role and (other := keys.setdefault(split, {}).setdefault(role, key)) != key:
+                raise DataError(f"both {other!r} and {key!r} could be the {role}. Rename or remove one.")
         keys = {split: roles for split, roles in keys.items() if "images" in roles}
-        if not keys or (split_named(path.stem) and "train" not in keys and len(keys) > 1):
+        if not keys:
             raise DataError(
                 f"it has the arrays {archive.files}, and none is named as images. Name them images and labels "
                 "(or x and y), with train, val or test before or after for splits."
             )
-    return {"train": next(iter(keys.values()))} if split_named(path.stem) and len(keys) == 1 else keys
+    return keys
 
 
 def _collection(path: Path, members: dict[str, tuple[Path, dict[str, str]]]) -> Collection:

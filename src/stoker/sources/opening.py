@@ -1,5 +1,6 @@
 """`stoker.open`: from paths, patterns and names to a `Dataset`."""
 
+import contextlib
 import difflib
 import glob
 import os
@@ -69,23 +70,19 @@ def open_split(found: list[Collection], split: str | None) -> Dataset:
             f"{found[0].location} has no {split} split, only {' and '.join(available)}. "
             "Open one of those; to hold some of it out, call split(fraction)."
         )
-    parts = {
-        n: collection.splits[split]() for n, collection in enumerate(found) if split in collection.splits
-    }
+    parts = {n: collection.splits[split]() for n, collection in enumerate(found) if split in collection.splits}
     labelled = {"label" in part.columns: found[n].location for n, part in parts.items()}
     if len(labelled) > 1:
         raise DataError(
             f"{labelled[True]} has labels and {labelled[False]} has none, so they cannot be joined. "
             'Leave one out, or use format="images" for no labels.'
         )
-    datasets = [Dataset(Recipe(part)) for part in parts.values()]
-    # The classes of every part count, also of one that lacks this split, so that all splits share labels.
-    if len(found) > 1 and len(parts) < len(found) and True in labelled:
-        firsts = {n: next(iter(c.splits.values())) for n, c in enumerate(found) if n not in parts}
-        datasets = [
-            Dataset(Recipe(parts[n])) if n in parts else Dataset(Recipe(firsts[n]())).take(0)
-            for n in range(len(found))
-        ]
+    datasets = []
+    for n, collection in enumerate(found):
+        if n in parts:
+            datasets.append(Dataset(Recipe(parts[n])))
+        elif True in labelled:  # its classes still count, so that all splits share their labels
+            datasets.append(Dataset(Recipe(next(iter(collection.splits.values()))())).take(0))
     return datasets[0] if len(datasets) == 1 else concat(datasets)
 
 
@@ -95,11 +92,10 @@ def find(path: Location | Iterable[Location], format: str | None, decoding: Deco
         one_of("format", format, list(_FORMATS))
     locations = list(path) if isinstance(path, Iterable) and not isinstance(path, str | bytes) else [path]
     if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
-        raise UsageError(
-            f"stoker.open takes a path or a list of paths, not {path!r:.100}. See stoker.source."
-        )
-    found, images = [], []
-    for location in map(os.fspath, locations):
+        raise UsageError(f"stoker.open takes a path or a list of paths, not {path!r:.100}. See stoker.source.")
+    found: list[Collection] = []
+    images: list[Path] = []
+    for location in map(os.fsdecode, locations):
         name = location.lower().replace("_", "-").replace("cifar-", "cifar")
         if name in named.NAMES and not os.path.exists(location):
             found.append(named.find(name))
@@ -128,21 +124,18 @@ def _expand(location: str) -> tuple[list[Path], bool]:
     if glob.escape(path) != path:
         if matches := sorted(glob.glob(path, recursive=True)):
             return [Path(os.path.abspath(match)) for match in matches], True
-        raise MissingError(
-            f"Nothing matches the pattern {printable(location)}. Check it, and the current folder."
-        )
-    parent, name = os.path.split(path.rstrip(os.sep))
-    near = (
-        [os.path.join(parent, n) for n in os.listdir(parent or ".")]
-        if os.access(parent or ".", os.R_OK) and os.path.isdir(parent or ".")
-        else []
-    )
-    close = difflib.get_close_matches(
-        name, [*map(os.path.basename, near), *([] if parent else named.NAMES)], 1, 0.75
-    )
-    hint = f"Did you mean {printable(os.path.join(parent, close[0]))}?" if close else "Check the path."
-    known = "" if parent or close else f" Data sets known by name: {', '.join(named.NAMES)}."
-    raise MissingError(f"{printable(location) or 'An empty path'} does not exist. {hint}{known}")
+        raise MissingError(f"Nothing matches the pattern {printable(location)}. Check it, and the current folder.")
+    raise MissingError(f"{printable(location) or 'An empty path'} does not exist. {_suggestion(path)}")
+
+
+def _suggestion(missing: str) -> str:
+    parent, name = os.path.split(missing.rstrip(os.sep))
+    known = [] if parent else named.NAMES
+    with contextlib.suppress(OSError):
+        known = [*known, *os.listdir(parent or ".")]
+    if close := difflib.get_close_matches(name, known, 1, 0.75):
+        return f"Did you mean {printable(os.path.join(parent, close[0]))}?"
+    return "Check the path." if parent else f"Check the path, or use one of the names {', '.join(named.NAMES)}."
 
 
 def _recognise(path: Path, format: str | None, decoding: Decoding) -> Collection | None:
@@ -168,9 +161,7 @@ def _unwrapped(path: Path) -> Path:
 
 
 def _may_be_data(name: str) -> bool:
-    return folders.is_image(name) or bool(
-        re.search(r"\.npz$|\.bin$|ubyte|_batch|^param\.json$", name.lower())
-    )
+    return folders.is_image(name) or bool(re.search(r"\.npz$|\.bin$|ubyte|_batch|^param\.json$", name.lower()))
 
 
 def _why_not(path: Path, format: str | None) -> str:

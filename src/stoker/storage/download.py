@@ -38,8 +38,6 @@ def download(url: str, md5: str, target: Path) -> None:
             reason = str(getattr(error, "reason", error)).rstrip(".")
             raise StorageError(f"Could not download {url}: {reason}. {by_hand}") from error
         if size is not None and file.tell() < size:
-            raise StorageError(
-                f"The download of {url} broke off at {file.tell():,} of {size:,} bytes. {by_hand}"
-            )
+            raise StorageError(f"The download of {url} broke off at {file.tell():,} of {size:,} bytes. {by_hand}")
         if digest.hexdigest() != md5:
             raise DataError(f"{url} has the MD5 checksum {digest.hexdigest()}, not {md5}. {by_hand}")

@@ -53,9 +53,7 @@ def entries(folder: str | Path) -> tuple[list[str], list[str]]:
                 if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER:
                     (folders if _is_folder(entry) else files).append(entry.name)
     except OSError as error:
-        raise StorageError(
-            f"Cannot list {printable(folder)}: {error.strerror}. Check its permissions."
-        ) from error
+        raise StorageError(f"Cannot list {printable(folder)}: {error.strerror}. Check its permissions.") from error
     return sorted(folders), sorted(files)
 
 
@@ -110,6 +108,4 @@ def read_bytes(path: bytes) -> bytes:
 def _fault(path: bytes | str | Path, error: OSError) -> Exception:
     if error.errno in _FILE_FAULTS:
         return DataError(f"the file cannot be opened ({error.strerror}). Restore it or remove it.")
-    return StorageError(
-        f"Reading {printable(path)} failed: {error.strerror or error}. Check the disk or mount."
-    )
+    return StorageError(f"Reading {printable(path)} failed: {error.strerror or error}. Check the disk or mount.")

@@ -14,7 +14,9 @@ from stoker.kernels import taps
 _INTERPOLATIONS: dict[str | int, str] = {
     **{name: name for name in ("nearest", "bilinear", "bicubic")},
     "nearest-exact": "nearest",
-    **{0: "nearest", 2: "bilinear", 3: "bicubic"},  # Pillow's constants
+    0: "nearest",
+    2: "bilinear",
+    3: "bicubic",  # Pillow's constants
 }
 METHODS = {"nearest": taps.NEAREST, "bilinear": taps.BILINEAR, "bicubic": taps.BICUBIC}
 _LONGEST_SIDE = 1 << 16

@@ -22,9 +22,7 @@ Amount = float | Sequence[float] | None
 
 def _require_grey_or_rgb(operator: str, form: Form) -> None:
     if form.channels not in (1, 3):
-        raise UsageError(
-            f"{operator} takes images of 1 or 3 channels, not {form.channels}. Select them first."
-        )
+        raise UsageError(f"{operator} takes images of 1 or 3 channels, not {form.channels}. Select them first.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +32,7 @@ class _Jitter(Pass):
 
     def result(self, form: Form) -> Form:
         if form.planar:
-            raise UsageError(
-                "ColorJitter takes uint8 images, and this one is float. Put it before Normalize."
-            )
+            raise UsageError("ColorJitter takes uint8 images, and this one is float. Put it before Normalize.")
         _require_grey_or_rgb("ColorJitter", form)
         return form
 
@@ -60,9 +56,7 @@ class ColorJitter(ImageOperator):
     Each argument is a (least, most) pair, or a spread around no change: 1 for the factors, 0 for the hue.
     """
 
-    def __init__(
-        self, brightness: Amount = 0, contrast: Amount = 0, saturation: Amount = 0, hue: Amount = 0
-    ) -> None:
+    def __init__(self, brightness: Amount = 0, contrast: Amount = 0, saturation: Amount = 0, hue: Amount = 0) -> None:
         factors = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
         ranges = [_range(name, amount, 1, 0, math.inf) for name, amount in factors.items()]
         self._ranges = np.array([*ranges, _range("hue", hue, 0, -0.5, 0.5)])

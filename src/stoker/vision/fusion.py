@@ -1,9 +1,10 @@
 """Run a chain's passes on a piece of a batch, from wherever its images are into wherever they must go."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from stoker.data.memory import BatchMemory
@@ -51,7 +52,6 @@ class Fused:
             rows = Rows([sample["image"] for sample in piece.samples or ()], np.arange(len(piece)))
         column, indices = rows
         if _is_stack(column):
-            assert isinstance(column, np.ndarray)
             self._run_stack(piece, Stack(column, indices), batch)
         elif isinstance(column, EncodedImages):
             numbers = indices.tolist()
@@ -63,13 +63,9 @@ class Fused:
         else:
             arrays = piece.each(self._name, lambda i: as_image(value_at(column, indices[i])))
             if any(array is not None and array.ndim == 4 for array in arrays):
-                piece.set_field(
-                    "image", piece.each(self._name, lambda i: self._run_batch(piece, i, arrays[i]))
-                )
+                piece.set_field("image", piece.each(self._name, lambda i: self._run_batch(piece, i, arrays[i])))
             else:
-                self._run_pictures(
-                    piece, [None if a is None else Picture(a) for a in arrays], batch, decoding=False
-                )
+                self._run_pictures(piece, [None if a is None else Picture(a) for a in arrays], batch, decoding=False)
 
     def _check_fields(self, piece: Piece) -> None:
         for i, sample in enumerate(piece.samples or [{}]):
@@ -109,9 +105,7 @@ class Fused:
         piece.clock.lap(self._name, len(images.rows))
         return out.array if array.ndim == 4 else out.array[0]
 
-    def _run_pictures(
-        self, piece: Piece, pictures: list[Any], batch: BatchMemory | None, decoding: bool
-    ) -> None:
+    def _run_pictures(self, piece: Piece, pictures: list[Any], batch: BatchMemory | None, decoding: bool) -> None:
         sources = [Form.of(p.shape, p.dtype) if p else Form(1, 1, 1, False) for p in pictures]
         windows = self._head.place(piece.keys, np.array([form[:2] for form in sources]))
         numbers = windows.tolist()
@@ -168,11 +162,9 @@ def as_image(value: Any) -> Any:
     )
 
 
-def _is_stack(column: Any) -> Any:
+def _is_stack(column: Any) -> TypeGuard[NDArray[Any]]:
     """Whether kernels can take the column as it is. If not, `as_image` converts or refuses each image."""
-    if not (
-        isinstance(column, np.ndarray) and column.ndim == 4 and column.flags.c_contiguous and column.size
-    ):
+    if not (isinstance(column, np.ndarray) and column.ndim == 4 and column.flags.c_contiguous and column.size):
         return False
     channels = column.shape[3 if column.dtype == np.uint8 else 1]
     return column.dtype in (np.uint8, np.float32) and channels <= _MOST_CHANNELS

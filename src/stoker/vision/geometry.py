@@ -44,9 +44,7 @@ class Resize(ImageOperator):
         self._size = (0, 0) if size is None and self._limit else arguments.size_pair(size)
         self._exact = len(arguments.listed(size)) == 2
         if self._limit and (self._exact or self._limit <= self._size[0]):
-            raise UsageError(
-                f"max_size needs size to be one number below it, but they are {max_size} and {size}."
-            )
+            raise UsageError(f"max_size needs size to be one number below it, but they are {max_size} and {size}.")
         interpolation = arguments.interpolation_named(interpolation)
         self._resizing = _resizing(interpolation, antialias)
         self._arguments = {
@@ -98,9 +96,7 @@ class RandomCrop(ImageOperator):
         padding_mode: str = "constant",
     ) -> None:
         self._size = arguments.size_pair(size)
-        sides = [
-            arguments.side("padding", each, 0) for each in arguments.listed(0 if padding is None else padding)
-        ]
+        sides = [arguments.side("padding", each, 0) for each in arguments.listed(0 if padding is None else padding)]
         if len(sides) not in (1, 2, 4):
             raise UsageError(f"padding must be 1, 2 or 4 numbers, not {padding!r}.")
         left, top, right, bottom = sides * (4 // len(sides))

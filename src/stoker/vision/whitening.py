@@ -66,7 +66,8 @@ class ZCAWhitening(ImageOperator):
         """
         if self._whiten is not None:
             raise UsageError("This ZCAWhitening is already fitted, and data sets may use it. Make a new one.")
-        count, shape, products, sums = 0, (), 0.0, 0.0
+        shape: tuple[int, ...] = ()
+        count, products, sums = 0, np.zeros(1), np.zeros(1)
         for images in _batches(data):
             shape = images.shape[1:]
             if math.prod(shape) > _MOST_VALUES:
@@ -78,7 +79,7 @@ class ZCAWhitening(ImageOperator):
             count, products, sums = count + len(rows), products + rows.T @ rows, sums + rows.sum(axis=0)
         if count < 2:
             raise UsageError(f"ZCAWhitening.fit needs at least 2 images, and got {count}.")
-        pixel_mean = np.asarray(sums) / count
+        pixel_mean = sums / count
         mean = np.repeat(pixel_mean.reshape(shape[0], -1).mean(axis=1), shape[1] * shape[2])
         cross = np.outer(pixel_mean, mean)
         variances, axes = np.linalg.eigh(products / count - cross - cross.T + np.outer(mean, mean))

@@ -108,9 +108,7 @@ class Chain:
 
     def _window(self, for_new_pixels: bool) -> Window:
         last = self.passes[-1] if self.passes else None
-        if isinstance(last, Window) and not (
-            for_new_pixels and (last.resizing or last.padding or last.scaling)
-        ):
+        if isinstance(last, Window) and not (for_new_pixels and (last.resizing or last.padding or last.scaling)):
             return last
         self.add(window := Window())
         return window

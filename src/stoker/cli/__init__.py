@@ -1,0 +1,38 @@
+"""The `stoker` command. Each subcommand has a module that parses, calls and prints."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import stoker
+from stoker.cli import train
+from stoker.errors import StokerError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(train.train)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"stoker {stoker.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Stoker keeps machine-learning training fed."""
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    try:
+        app(
+            train.with_pretrained_name(arguments) if arguments[:1] == ["train"] else arguments,
+            prog_name="stoker",
+        )
+    except StokerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,75 @@
+"""`model.pt`: weights, and all else that is needed to use them. `docs/stored-formats.md` describes it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker.errors import DataError, UsageError
+from stoker.host.atomic import replacing
+from stoker.train.models import Architecture, build, check_name
+from stoker.train.preprocessing import Preprocessing, operators
+from stoker.train.weights import read_weights
+
+FORMAT, VERSION = "stoker-model", 1
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    model: nn.Module
+    classes: list[str]
+    preprocessing: list[Any]
+    mode: str
+
+
+def save_model(
+    path: Path, model: nn.Module, architecture: Architecture, classes: list[str], preprocessing: Preprocessing
+) -> None:
+    content = {
+        "format": FORMAT,
+        "version": VERSION,
+        "state_dict": {
+            name: value.cpu().contiguous() if torch.is_tensor(value) else value
+            for name, value in model.state_dict().items()
+        },
+        "architecture": asdict(architecture),
+        "classes": classes,
+        "preprocessing": asdict(preprocessing),
+    }
+    with replacing(path) as file:
+        torch.save(content, file)
+
+
+def described_in(content: Mapping[str, Any], path: Path) -> tuple[Architecture, Preprocessing] | None:
+    """None for weights that Stoker did not save."""
+    if content.get("format") != FORMAT:
+        return None
+    if content["version"] > VERSION:
+        raise DataError(f"{path} has version {content['version']}, from a later Stoker. Upgrade to load it.")
+    return Architecture(**content["architecture"]), Preprocessing(**content["preprocessing"])
+
+
+def load_model(run: str | os.PathLike[str], *, model: nn.Module | None = None) -> TrainedModel:
+    """The model that `stoker train` saved in a run folder (or in this file), on the CPU and in eval mode.
+
+    The result has `.model`, `.classes`, `.preprocessing` (operators for `Dataset.map`) and `.mode` (for
+    `stoker.open`). A file never chooses code to run, so a `module:callable` model is passed in as `model`.
+    """
+    path = Path(run) / "model.pt" if Path(run).is_dir() else Path(run)
+    content = read_weights(path)
+    described = described_in(content, path)
+    if described is None:
+        raise DataError(f"{path} was not saved by stoker train. Load it with torch.load.")
+    architecture, preprocessing = described
+    if model is None:
+        if architecture.is_users:
+            raise UsageError(f"{path} was trained from {architecture.name}. Make that model and pass it as model=.")
+        check_name(architecture.name)
+        model = build(architecture)
+    model.load_state_dict(content["state_dict"])
+    steps = operators(preprocessing.steps(to_rgb=architecture.channels == 3))
+    return TrainedModel(model.eval(), content["classes"], steps, "L" if architecture.channels == 1 else "RGB")

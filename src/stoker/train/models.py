@@ -1,0 +1,162 @@
+"""Models by name: our two small ones, torchvision's, timm's, or the user's own."""
+
+import difflib
+import importlib
+import inspect
+import math
+import os
+import sys
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from stoker.errors import MissingExtraError, UsageError
+
+OWN = "cnn", "linear"
+TIMM = "timm/"
+_SMALLEST_UNPADDED = 20
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    classes: int
+    channels: int
+    size: tuple[int, int]
+    imagenet_input: bool = False  # GoogLeNet and Inception rescale their input when they are pretrained
+
+    @property
+    def is_users(self) -> bool:
+        return ":" in self.name
+
+
+def library(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError("This model", name.split(".")[0], "train") from error
+
+
+def check_name(name: str) -> None:
+    if name in OWN or ":" in name:
+        return
+    if name.startswith(TIMM):
+        timm = library("timm")
+        bare = name.removeprefix(TIMM)
+        if bare in timm.list_models() or bare in timm.list_pretrained():
+            return
+        known = [TIMM + each for each in (*timm.list_models(), *timm.list_pretrained())]
+    else:
+        models = library("torchvision.models")
+        known = [*OWN, *models.list_models(module=models)]
+        if name in known:
+            return
+    close = difflib.get_close_matches(name, known, 3)
+    hint = f"Did you mean {' or '.join(close)}? " if close else ""
+    raise UsageError(
+        f"There is no model {name!r}. {hint}Use cnn, linear, a torchvision classifier such as resnet50, "
+        "timm/NAME, or module:callable."
+    )
+
+
+def build(wanted: Architecture) -> nn.Module:
+    """With fresh weights."""
+    name, inputs = wanted.name, wanted.channels * math.prod(wanted.size)
+    if name == "linear":
+        return nn.Sequential(nn.Flatten(), nn.Linear(inputs, wanted.classes))
+    if name == "cnn":
+        return _cnn(wanted)
+    if wanted.is_users:
+        return _users_model(wanted)
+    if name.startswith(TIMM):
+        return cast(nn.Module, library("timm").create_model(name.removeprefix(TIMM), **timm_options(wanted)))
+    options: dict[str, Any] = {"num_classes": wanted.classes}
+    if name in ("googlenet", "inception_v3"):
+        options |= {"aux_logits": False, "init_weights": True, "transform_input": wanted.imagenet_input}
+    elif name.startswith("vit_"):
+        options["image_size"] = wanted.size[0]
+    return cast(nn.Module, library("torchvision.models").get_model(name, **options))
+
+
+def timm_options(wanted: Architecture) -> dict[str, Any]:
+    config = library("timm").get_pretrained_cfg(wanted.name.removeprefix(TIMM))
+    sized = config is not None and config.fixed_input_size and tuple(config.input_size[1:]) != wanted.size
+    return {"num_classes": wanted.classes, "in_chans": wanted.channels} | ({"img_size": wanted.size} if sized else {})
+
+
+def _cnn(wanted: Architecture) -> nn.Module:
+    """Five 3 x 3 convolutions and three linear layers. Tiny images are padded, or they would vanish."""
+    padding = int(min(wanted.size) < _SMALLEST_UNPADDED)
+
+    def block(inputs: int, outputs: int, padding: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, padding=padding), nn.ReLU(), nn.BatchNorm2d(outputs)]
+
+    shrink = 0 if padding else 4
+    height, width = (max(1, ((side - shrink) // 2 - shrink) // 2) for side in wanted.size)
+    return nn.Sequential(
+        *block(wanted.channels, 16, padding),
+        *block(16, 16, padding),
+        nn.MaxPool2d(2),
+        *block(16, 64, padding),
+        *block(64, 64, padding),
+        *block(64, 64, 1),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(64 * height * width, 128),
+        nn.ReLU(),
+        nn.Linear(128, 128),
+        nn.ReLU(),
+        nn.Linear(128, wanted.classes),
+    )
+
+
+def _users_model(wanted: Architecture) -> nn.Module:
+    module_name, _, attribute = wanted.name.rpartition(":")
+    folder = os.getcwd()  # a console script does not have it on the path, as `python` would
+    if module_name.endswith(".py"):
+        folder, module_name = os.path.split(os.path.abspath(module_name.removesuffix(".py")))
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    offered = {
+        "num_classes": wanted.classes,
+        "image_size": wanted.size[0] if wanted.size[0] == wanted.size[1] else wanted.size,
+        **dict.fromkeys(["channels", "in_channels", "in_chans"], wanted.channels),
+    }
+    try:
+        make = getattr(importlib.import_module(module_name), attribute)
+        parameters = inspect.signature(make).parameters
+        arguments = {name: value for name, value in offered.items() if name in parameters}
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            arguments["num_classes"] = wanted.classes
+        model = make(**arguments)
+    except Exception as error:
+        raise UsageError(
+            f"Making the model {wanted.name} raised {type(error).__name__}: {error}. It must be importable "
+            "from here and callable with any of num_classes, in_channels and image_size."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"{wanted.name} returned a {type(model).__name__}. It must return a torch.nn.Module.")
+    return model
+
+
+def head_of(model: nn.Module) -> str | None:
+    """The name of the layer that scores the classes: the last linear or convolutional one."""
+    layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    return layers[-1] if layers else None
+
+
+def misfit(model: nn.Module, wanted: Architecture) -> str | None:
+    """Why the model cannot turn such images into one score for each class, if it cannot."""
+    try:
+        with torch.no_grad():
+            scores = model.eval()(torch.zeros(2, wanted.channels, *wanted.size))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+    if not torch.is_tensor(scores):
+        return f"it returns a {type(scores).__name__}, not a tensor of scores"
+    if scores.shape != (2, wanted.classes):
+        return f"for 2 images it returns shape {tuple(scores.shape)}, not (2, {wanted.classes})"
+    return None

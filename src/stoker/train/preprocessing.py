@@ -1,0 +1,51 @@
+"""The operators between an image and the model, as plain values that can be printed and stored."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stoker import vision
+
+Step = tuple[str, dict[str, Any]]  # an operator of `stoker.vision` and its arguments
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: tuple[int, int]
+    resize: int | None  # the shorter side before a centre crop; None to resize straight to `size`
+    interpolation: str
+    mean: list[float]
+    std: list[float]
+
+    def resized_to(self, side: int) -> "Preprocessing":
+        resize = self.resize and round(side * self.resize / min(self.size))
+        return Preprocessing((side, side), resize, self.interpolation, self.mean, self.std)
+
+    def steps(self, augment: str = "none", to_rgb: bool = False, fitted: bool = False) -> list[Step]:
+        """`fitted` says that the images are known to have the right size already."""
+        size, how = list(self.size), {"interpolation": self.interpolation}
+        steps: list[Step] = []
+        if augment == "resized-crop":
+            steps += [("RandomResizedCrop", {"size": size, "scale": [0.25, 1.0], **how})]
+        elif self.resize:
+            steps += [("Resize", {"size": self.resize, **how}), ("CenterCrop", {"size": size})]
+        elif not fitted:
+            steps += [("Resize", {"size": size, **how})]
+        if augment == "crop":
+            steps += [("RandomCrop", {"size": size, "padding": max(1, min(size) // 8)})]
+        if augment != "none":
+            steps += [("RandomHorizontalFlip", {})]
+        if to_rgb:
+            steps += [("RGB", {})]
+        return [*steps, ("Normalize", {"mean": self.mean, "std": self.std})]
+
+
+def operators(steps: list[Step]) -> list[Any]:
+    return [getattr(vision, name)(**arguments) for name, arguments in steps]
+
+
+def describe(steps: list[Step]) -> str:
+    def call(name: str, arguments: dict[str, Any]) -> str:
+        shown = {key: value for key, value in arguments.items() if value != "bilinear"}
+        return f"{name}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
+
+    return ", ".join(call(*step) for step in steps)

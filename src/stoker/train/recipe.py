@@ -1,0 +1,158 @@
+"""From settings and a look at the data to everything that a run needs, with each default filled in."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from stoker.data.dataset import Dataset
+from stoker.data.sources import Columns
+from stoker.data.tensors import usable_device
+from stoker.errors import UsageError
+from stoker.formats.image import Decoding
+from stoker.train import models, weights
+from stoker.train.model_file import described_in
+from stoker.train.models import Architecture
+from stoker.train.preprocessing import Preprocessing, Step
+from stoker.train.settings import Settings
+from stoker.train.splits import Splits, choose_splits
+from stoker.train.survey import Survey, survey
+from stoker.vision.passes import Form
+
+_SMALL_SIDE, _PHOTO_SIDE = 64, 224
+_PHOTO_CROP_SHARE = 0.875
+_FEWEST_STEPS = 16  # in an epoch, so that small data sets still get enough updates
+
+
+@dataclass(frozen=True)
+class Recipe:
+    settings: Settings  # with the model, augmentation, batch size, rate and decay filled in
+    splits: Splits
+    survey: Survey
+    architecture: Architecture
+    model: nn.Module
+    preprocessing: Preprocessing
+    train_steps: list[Step]
+    val_steps: list[Step]
+    device: torch.device
+
+
+def prepare(settings: Settings) -> Recipe:
+    device = usable_device(settings.device or _best_device())
+    if settings.pretrained and settings.weights:
+        raise UsageError("--pretrained and --weights each give the starting weights. Choose one.")
+    content = weights.read_weights(settings.weights) if settings.weights else None
+    saved = described_in(content, settings.weights) if content and settings.weights else None
+    name = settings.model or (saved[0].name if saved and not saved[0].is_users else None)
+    if name is None and content is not None:
+        raise UsageError(f"Say with --model which architecture {settings.weights} belongs to.")
+    if name is not None:
+        models.check_name(name)
+
+    channels = settings.channels or (saved[0].channels if saved else None)
+    decoding = Decoding("L" if channels == 1 else "RGB")
+    splits = choose_splits(settings.data, settings.val, settings.format, decoding)
+    seen = survey(splits.train)
+    small = max(seen.size or [seen.short_side]) <= _SMALL_SIDE
+    name = name or ("cnn" if small and not settings.pretrained else "resnet18")
+    channels = _channels(name, channels, seen)
+
+    fine_tuning = settings.pretrained or content is not None
+    published = weights.published_preprocessing(name, settings.weights)
+    own = saved[1] if saved else published if fine_tuning else None
+    candidates = [own] if own else _from_data(name, seen, channels, published)
+    if settings.image_size:
+        candidates = [candidates[0].resized_to(settings.image_size)]
+    imagenet_input = saved[0].imagenet_input if saved else fine_tuning
+    for preprocessing in candidates:
+        architecture = Architecture(name, len(splits.classes), channels, preprocessing.size, imagenet_input)
+        torch.manual_seed(settings.seed % 2**64)
+        model = _make_model(architecture, settings, content)
+        if (problem := models.misfit(model, architecture)) is None:
+            break
+    else:
+        height, width = architecture.size
+        raise UsageError(
+            f"{name} cannot classify {height} x {width} images of {channels} channel(s) into "
+            f"{architecture.classes} classes: {problem}. Try another --image-size or --model."
+        )
+
+    settings = _with_defaults(replace(settings, model=name), seen, preprocessing, len(splits.train), fine_tuning)
+    assert settings.augment is not None
+    train_steps = _steps(splits.train, preprocessing, channels, settings.augment)
+    val_steps = _steps(splits.val, preprocessing, channels, "none")
+    return Recipe(settings, splits, seen, architecture, model, preprocessing, train_steps, val_steps, device)
+
+
+def _best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def _channels(name: str, asked: int | None, seen: Survey) -> int:
+    rgb_only = name not in models.OWN and ":" not in name
+    channels = asked or (3 if rgb_only else seen.channels)
+    if rgb_only and channels != 3:
+        raise UsageError(f"{name} takes 3 channels, not {channels}. Leave --channels out, or use cnn.")
+    if channels != seen.channels and (seen.channels, channels) != (1, 3):
+        raise UsageError(
+            f"The images have {seen.channels} channels, and {name} is to take {channels}. "
+            "Use cnn or your own model, and leave --channels out."
+        )
+    return channels
+
+
+def _from_data(name: str, seen: Survey, channels: int, published: Preprocessing | None) -> list[Preprocessing]:
+    """The sizes to try, best first: the images' own, then the one that the model was designed for."""
+    largest = _SMALL_SIDE if name in models.OWN else min(published.size) if published else _PHOTO_SIDE
+    mean, std = (values * (channels // len(values)) for values in (seen.mean, seen.std))
+    if seen.size and max(seen.size) <= largest:
+        best = Preprocessing(seen.size, None, "bilinear", mean, std)
+    else:
+        side = min(largest, seen.short_side)
+        resize = round(side / _PHOTO_CROP_SHARE) if seen.short_side > _SMALL_SIDE else side
+        best = Preprocessing((side, side), resize, "bilinear", mean, std)
+    native = [best.resized_to(min(published.size))] if published else []
+    return native if name.startswith("vit_") else [best, *native]
+
+
+def _make_model(architecture: Architecture, settings: Settings, content: dict[str, Any] | None) -> nn.Module:
+    if settings.pretrained:
+        return weights.pretrained(architecture)
+    try:
+        model = models.build(architecture)
+    except (AssertionError, RuntimeError) as error:
+        raise UsageError(f"{architecture.name} cannot be built: {error} Try another --image-size.") from error
+    if content is not None:
+        models.misfit(model, architecture)  # gives lazy layers their shapes
+        weights.load_body(model, weights.state_in(content), str(settings.weights))
+    return model
+
+
+def _with_defaults(
+    settings: Settings, seen: Survey, preprocessing: Preprocessing, samples: int, fine_tuning: bool
+) -> Settings:
+    # Grey data is mostly digits, documents and scans, where a flip or a crop can change the meaning.
+    photos = seen.short_side > _SMALL_SIDE
+    augment = "none" if not seen.has_colour else "resized-crop" if photos else "crop"
+    largest_batch = 256 if max(preprocessing.size) <= _SMALL_SIDE else 32
+    batch_size = min(largest_batch, 2 ** int(math.log2(max(8, samples / _FEWEST_STEPS))))
+    lr = (0.05 if settings.optimizer == "sgd" else 1e-3) / (5 if fine_tuning else 1)
+    decay = {"sgd": 5e-4, "adam": 0.0, "adamw": 0.01}[settings.optimizer]
+    return replace(
+        settings,
+        augment=settings.augment or augment,
+        batch_size=settings.batch_size or batch_size,
+        lr=lr if settings.lr is None else settings.lr,
+        weight_decay=decay if settings.weight_decay is None else settings.weight_decay,
+    )
+
+
+def _steps(data: Dataset, preprocessing: Preprocessing, channels: int, augment: str) -> list[Step]:
+    columns = [source.columns["image"] for source, _ in data._recipe.paths() if isinstance(source, Columns)]
+    forms = [Form.of(column.shape, column.dtype) for column in columns if isinstance(column, np.ndarray)]
+    # Any file may differ in size from those that were looked at; an array's images cannot.
+    fitted = len(forms) == len(columns) and all(form[:2] == preprocessing.size for form in forms)
+    return preprocessing.steps(augment, channels == 3 and any(form.channels == 1 for form in forms), fitted)

@@ -1,0 +1,171 @@
+"""`stoker train` from start to end: prepare, say what was chosen, train, save and report."""
+
+import contextlib
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stoker.data.dataset import Dataset
+from stoker.data.loader import Loader, times_of
+from stoker.diagnose.summary import summarise
+from stoker.errors import DataError, SampleError, StorageError, UsageError
+from stoker.host.atomic import write_json
+from stoker.host.cores import available_cores
+from stoker.host.launcher import launched_rank
+from stoker.record.reader import read_process
+from stoker.record.writer import Recorder
+from stoker.report.json_report import write_report
+from stoker.train import run_folder
+from stoker.train.loop import evaluate, train_epoch
+from stoker.train.model_file import save_model
+from stoker.train.optimizers import make_optimizer, make_schedule
+from stoker.train.preprocessing import Step, describe, operators
+from stoker.train.progress import EpochProgress
+from stoker.train.recipe import Recipe, prepare
+from stoker.train.settings import Settings
+
+METRICS_VERSION = 1
+
+
+def train(settings: Settings, began_ns: int) -> None:
+    if (ranks := launched_rank()[1]) > 1:
+        raise UsageError(f"stoker train runs in one process, but was launched as one of {ranks}. Start it alone.")
+    if settings.out is not None:
+        run_folder.check_free(settings.out)
+    # PyTorch counts the host's cores, and crawls in a container that has fewer.
+    torch.set_num_threads(min(torch.get_num_threads(), available_cores()))
+    recipe = prepare(settings)
+    folder = run_folder.create(settings.out, settings.data[0])
+    _introduce(recipe, folder)
+    recorder = Recorder(folder, began_ns, role="trainer", device=str(recipe.device))
+    epochs: list[dict[str, Any]] = []
+    try:
+        _fit(recipe, folder, recorder, epochs)
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(f"Cannot write to {folder}: {error.strerror}. Free some space there.") from error
+    finally:
+        if epochs:
+            _report(folder, recorder)
+        else:  # nothing was learnt, and the same --out should work once the cause is mended
+            recorder.path.unlink(missing_ok=True)
+
+
+def _loader(recipe: Recipe, data: Dataset, steps: list[Step], pad: bool) -> Loader:
+    settings = recipe.settings
+    assert settings.batch_size is not None
+    data = data.map(*operators(steps))
+    # The first use ever of a kernel compiles it. That is start-up, and must not pass for slow data.
+    with contextlib.suppress(SampleError):
+        list(Loader(data.take(2).batch(2), workers=0))
+    return Loader(
+        data.batch(settings.batch_size),
+        seed=settings.seed,
+        workers="auto" if settings.workers is None else settings.workers,
+        device=recipe.device,
+        on_error=settings.on_error,
+        pad=pad,
+    )
+
+
+def _fit(recipe: Recipe, folder: Path, recorder: Recorder, epochs: list[dict[str, Any]]) -> None:
+    settings, device = recipe.settings, recipe.device
+    model = recipe.model.to(device)
+    if not recipe.architecture.is_users:  # faster convolutions; a user's model may rely on `view`
+        model.to(memory_format=torch.channels_last)
+    optimizer = make_optimizer(model, settings)
+    with (
+        _loader(recipe, recipe.splits.train.shuffle(), recipe.train_steps, pad=True) as training,
+        _loader(recipe, recipe.splits.val, recipe.val_steps, pad=False) as validation,
+    ):
+        schedule = make_schedule(optimizer, settings.schedule, settings.epochs * len(training))
+        for epoch in range(1, settings.epochs + 1):
+            title = f"epoch {epoch}/{settings.epochs}"
+            waited_before = times_of(training).wait_s
+            with EpochProgress(title, len(training), (settings.epochs - epoch) * len(training)) as progress:
+                trained = train_epoch(model, training, optimizer, schedule, device, recorder, progress)
+                pace = progress.pace()
+            recorder.enter("evaluation")
+            validated = evaluate(model, validation, device)
+            if not validated.samples:
+                raise DataError("Every validation image is unreadable. Repair them, or give others with --val.")
+            metrics = {
+                "epoch": epoch,
+                "train_loss": trained.loss(),
+                "train_accuracy": trained.accuracy(),
+                "val_loss": validated.loss(),
+                "val_accuracy": validated.accuracy(),
+            }
+            if not all(map(math.isfinite, metrics.values())):
+                raise UsageError(f"The loss stopped being finite in epoch {epoch}. Lower --lr from {settings.lr:g}.")
+            recorder.enter("checkpoint")
+            save_model(folder / "model.pt", model, recipe.architecture, recipe.splits.classes, recipe.preprocessing)
+            epochs.append(metrics)
+            write_json(folder / "metrics.json", _metrics(recipe, epochs))
+            recorder.enter("other")
+            hidden = max(0.0, times_of(training).wait_s - waited_before - progress.waited_s)
+            recorder.write("epoch", **metrics, hidden_wait_s=hidden)
+            for name, loader in (("train", training), ("val", validation)):
+                recorder.write("loader", name=name, times=asdict(times_of(loader)))
+            print(
+                f"{title}  loss {trained.loss():.4f}  accuracy {trained.accuracy():.4f}  "
+                f"val loss {validated.loss():.4f}  val accuracy {validated.accuracy():.4f}  {pace}",
+                flush=True,
+            )
+
+
+def _metrics(recipe: Recipe, epochs: list[dict[str, Any]]) -> dict[str, Any]:
+    settings = {key: str(v) if isinstance(v, Path) else v for key, v in asdict(recipe.settings).items()}
+    return {
+        "version": METRICS_VERSION,
+        "epochs": epochs,
+        "train_samples": len(recipe.splits.train),
+        "val_samples": len(recipe.splits.val),
+        "validation": recipe.splits.val_origin,
+        "settings": settings,
+        "train_steps": recipe.train_steps,
+        "val_steps": recipe.val_steps,
+    }
+
+
+def _introduce(recipe: Recipe, folder: Path) -> None:
+    settings, seen, splits, architecture = recipe.settings, recipe.survey, recipe.splits, recipe.architecture
+    size = f"{seen.size[0]} x {seen.size[1]}" if seen.size else f"mixed sizes (about {seen.short_side} px)"
+    start = "pretrained" if settings.pretrained else f"from {settings.weights}" if settings.weights else None
+    parameters = sum(parameter.numel() for parameter in recipe.model.parameters())
+    momentum = f", momentum {settings.momentum:g}" if settings.optimizer == "sgd" else ""
+    lines = {
+        "training": f"{len(splits.train):,} images of {size} in {len(splits.classes):,} classes, shuffled",
+        "validation": f"{len(splits.val):,} images: {splits.val_origin}",
+        "model": f"{architecture.name}, {f'{start} with a new head' if start else 'from scratch'}, "
+        f"{parameters:,} parameters, on {recipe.device}",
+        "input": f"{architecture.channels} channel(s), image size {architecture.size[0]} x {architecture.size[1]}",
+        "augmentation": f"{settings.augment}: {describe(recipe.train_steps[:-1])}".removesuffix(": "),
+        "normalisation": f"mean {recipe.preprocessing.mean}, std {recipe.preprocessing.std}",
+        "optimizer": f"{settings.optimizer}, rate {settings.lr:g} ({settings.schedule}){momentum}, weight decay "
+        f"{settings.weight_decay:g}, batch {settings.batch_size}, {settings.epochs} epoch(s), seed {settings.seed}",
+        "run folder": str(folder),
+    }
+    print(*(f"{name:<15}{text}" for name, text in lines.items()), "", sep="\n", flush=True)
+
+
+def _report(folder: Path, recorder: Recorder) -> None:
+    recorder.flush()
+    try:
+        process = read_process(recorder.path)
+        if process is None:
+            return
+        summary = summarise(process)
+        write_report(folder, summary)
+    except OSError as error:
+        print(f"No report: {error.filename}: {error.strerror}.")
+        return
+    skipped = sum(len(loader.skipped) for loader in process.loaders().values())
+    print(f"\nSaved model.pt, metrics.json and report.json in {folder}.")
+    if skipped:
+        print(f"Skipped {skipped} unreadable image(s), each named above.")
+    print(summary.verdict, flush=True)

@@ -1,0 +1,57 @@
+"""A look at some of the images, from which the defaults follow."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stoker.data.dataset import Dataset
+from stoker.errors import DataError, SampleError
+from stoker.vision.passes import Form
+
+_FEWEST_IMAGES, _MOST_IMAGES, _MOST_PIXELS = 16, 2000, 12_000_000
+
+
+@dataclass(frozen=True)
+class Survey:
+    size: tuple[int, int] | None  # if all images seen share it
+    short_side: int  # the median
+    channels: int
+    has_colour: bool
+    mean: list[float]
+    std: list[float]
+
+
+def survey(data: Dataset) -> Survey:
+    shuffled, forms, moments, pixels, has_colour = data.shuffle(), [], [], 0, False
+    failure = None
+    for index in range(min(len(shuffled), _MOST_IMAGES)):
+        try:
+            image = shuffled[index]["image"]
+        except SampleError as error:  # training will meet it too, and report or skip it then
+            failure = failure or error
+            continue
+        form = Form.of(image.shape, image.dtype)
+        every = max(1, min(form[:2]) // 64)
+        values = (image.transpose(1, 2, 0) if form.planar else image)[::every, ::every]
+        values = values.reshape(-1, form.channels).T.astype(np.float64, order="C") / (1 if form.planar else 255)
+        forms.append(form)
+        moments.append([values.mean(axis=1), np.square(values).mean(axis=1)])
+        has_colour = has_colour or bool((values != values[0]).any())
+        pixels += form.height * form.width
+        if len(forms) >= _FEWEST_IMAGES and pixels > _MOST_PIXELS:
+            break
+    if not forms:
+        raise failure or DataError("The data holds no images.")
+    counts = {form.channels for form in forms}
+    if len(counts) > 1 and counts != {1, 3}:
+        raise DataError(f"The images have {sorted(counts)} channels. Join only data sets that agree.")
+    mean, square = np.mean([np.broadcast_to(each, (2, max(counts))) for each in moments], axis=0)
+    std = np.sqrt(np.maximum(square - mean**2, 0))
+    return Survey(
+        size=forms[0][:2] if len({form[:2] for form in forms}) == 1 else None,
+        short_side=int(np.median([min(form[:2]) for form in forms])),
+        channels=max(counts),
+        has_colour=has_colour,
+        mean=[float(f"{value:.4g}") for value in mean],
+        std=[float(f"{value:.4g}") if value > 1e-6 else 1.0 for value in std],
+    )

@@ -1,0 +1,106 @@
+"""Starting from trained weights: a library's, or those in a file. The head is always made anew."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker.errors import DataError, MissingError, StorageError, UsageError
+from stoker.train.models import OWN, TIMM, Architecture, build, head_of, library, timm_options
+from stoker.train.preprocessing import Preprocessing
+
+
+def published_preprocessing(name: str, weights: Path | None = None) -> Preprocessing | None:
+    """What a library's weights for this model were evaluated with. A file may be one of several versions."""
+    if name in OWN or ":" in name:
+        return None
+    if name.startswith(TIMM):
+        config = library("timm").get_pretrained_cfg(name.removeprefix(TIMM))
+        if config is None:
+            return None
+        size = config.input_size[1], config.input_size[2]
+        resize = int(min(size) / config.crop_pct) if size[0] == size[1] else None
+        return Preprocessing(size, resize, config.interpolation, list(config.mean), list(config.std))
+    versions = library("torchvision.models").get_model_weights(name)
+    version = next((v for v in versions if weights and v.url.endswith(f"/{weights.name}")), versions.DEFAULT)
+    preset = version.transforms()
+    side, interpolation = preset.crop_size[0], preset.interpolation.value
+    return Preprocessing((side, side), preset.resize_size[0], interpolation, list(preset.mean), list(preset.std))
+
+
+def pretrained(wanted: Architecture) -> nn.Module:
+    name = wanted.name
+    if name in OWN or wanted.is_users:
+        raise UsageError(f"{name} has no pretrained weights. Use --weights FILE, or a model such as resnet18.")
+    try:
+        if name.startswith(TIMM):
+            model: nn.Module = library("timm").create_model(
+                name.removeprefix(TIMM), pretrained=True, **timm_options(wanted)
+            )
+            # timm keeps the old head if the number of classes happens to be the same.
+            for layer in model.get_classifier().modules():  # type: ignore[operator]
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    layer.reset_parameters()
+            return model
+        state = library("torchvision.models").get_model(name, weights="DEFAULT").state_dict()
+    except Exception as error:  # each library's HTTP client has errors of its own
+        reason = str(error).strip().splitlines()[0].rstrip(".")
+        raise StorageError(
+            f"Could not get the weights of {name}: {reason}. Check the network, or pass --weights FILE."
+        ) from error
+    model = build(wanted)
+    load_body(model, state, f"The weights of {name}")
+    return model
+
+
+def read_weights(path: Path) -> dict[str, Any]:
+    """What the file holds, read without running any code in it."""
+    if not path.is_file():
+        raise MissingError(f"The weights file {path} does not exist. Check the path.")
+    try:
+        with path.open("rb") as file:
+            safetensors = file.read(9)[8:] == b"{"
+        if safetensors:
+            content = library("safetensors.torch").load_file(path)
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise DataError(
+            f"{path} is damaged, or holds more than tensors and plain values ({type(error).__name__}). "
+            "Save it with torch.save(model.state_dict(), path), or as safetensors."
+        ) from error
+    if not isinstance(content, Mapping):
+        raise DataError(f"{path} holds a {type(content).__name__}. Save a state_dict there instead.")
+    return dict(content)
+
+
+def state_in(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors of a state dict or of a checkpoint, without the prefixes of DDP and torch.compile."""
+    keys = "state_dict", "model", "model_state_dict"
+    state = next((content[key] for key in keys if isinstance(content.get(key), Mapping)), content)
+    return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): value for name, value in state.items()}
+
+
+def load_body(model: nn.Module, state: Mapping[str, Any], origin: str) -> None:
+    """Load every tensor but the head's. Anything else that is missing would train from noise unnoticed."""
+    head = head_of(model)
+    body = {name: value for name, value in model.state_dict().items() if name.rpartition(".")[0] != head}
+    for name, value in body.items():
+        found = state.get(name)
+        if found is None and name.endswith("num_batches_tracked"):  # older checkpoints lack it
+            continue
+        if found is None or not torch.is_tensor(found) or found.shape != value.shape:
+            has = f"has shape {tuple(found.shape)}" if torch.is_tensor(found) else "is missing"
+            raise DataError(
+                f"{origin} does not fit this model: {name} {has}, and the model needs {tuple(value.shape)}. "
+                "Name the matching architecture with --model."
+            )
+    # A deeper model of the same family has every tensor of a shallower one, and more.
+    blocks = {name.split(".")[0] for name in body}
+    spare = [n for n in state if n not in body and n.split(".")[0] in blocks and n.rpartition(".")[0] != head]
+    if spare:
+        raise DataError(f"{origin} has {spare[0]}, which this model lacks. Name its architecture with --model.")
+    model.load_state_dict({name: state[name] for name in body if name in state}, strict=False)
