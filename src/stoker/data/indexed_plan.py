@@ -20,14 +20,14 @@ from stoker.data.order import Order, Samples
 from stoker.data.program import Program
 from stoker.data.recipe import ENDLESS, Change, Move, Recipe
 from stoker.data.sharding import Shard
-from stoker.kernels.randomness import Indices, Keys, derive_each, derive_key
+from stoker.kernels.randomness import Indices, Keys, derive_each
 
 _BATCH_ORDER_SALT = 1
 
 
-def sample_keys(key: int, slots: Indices) -> Keys:
-    """The keys from which the samples in these slots draw their randomness."""
-    return derive_each(np.full(len(slots), derive_key(key, -2), np.uint64), slots)
+def sample_keys(pass_keys: Keys, positions: Indices) -> Keys:
+    """The keys from which samples draw their randomness. Inverting sets them apart from the order's."""
+    return derive_each(~pass_keys, positions)
 
 
 class IndexedPlan:
@@ -73,15 +73,15 @@ class IndexedPlan:
                 filled = np.flatnonzero(positions < self._samples.length)
                 count, share = len(filled), self._shard.share(len(filled))
                 mine = filled[share.start : share.stop]
-                slots, positions, keys = slots[mine], positions[mine], keys[mine]
+                positions, keys = positions[mine], keys[mine]
             else:
                 count, share = stop - start, self._shard.share(stop - start)
-                slots = positions = np.arange(start + share.start, start + share.stop)
-                keys = np.full(len(slots), key, np.uint64)
+                positions = np.arange(start + share.start, start + share.stop)
+                keys = np.full(len(positions), key, np.uint64)
             start = stop
             if not share or (self._drop_last and count < self._stride):
                 continue
-            works = self._works(positions, keys, sample_keys(key, slots))
+            works = self._works(positions, keys, sample_keys(keys, positions))
             spares = partial(self._spares, key, int(positions[-1])) if self._shard.pad else None
             yield Assignment(works, [stop, cell] if order else [stop], self._batch, self._after_batch, spares)
 
@@ -92,5 +92,5 @@ class IndexedPlan:
     def _spares(self, key: int, last: int) -> Iterator[Work]:
         length = self._samples.length
         for position in range(last + 1, last + length):
-            positions = np.array([position % length])
-            yield from self._works(positions, np.full(1, key, np.uint64), sample_keys(key ^ 1, positions))
+            positions, keys = np.array([position % length]), np.full(1, key, np.uint64)
+            yield from self._works(positions, keys, sample_keys(keys, -1 - positions))

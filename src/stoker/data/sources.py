@@ -78,7 +78,8 @@ class Columns(Source):
 
     def labels(self) -> Indices | None:
         column = self.columns.get("label")
-        return _as_labels(column) if isinstance(column, np.ndarray) else None
+        values = column.values if isinstance(column, _Copying) else column
+        return _as_labels(values) if isinstance(values, np.ndarray | list) else None
 
 
 class Indexed(Source):
@@ -128,6 +129,19 @@ class Listed(Source):
 
 
 @dataclass(frozen=True)
+class _Copying:
+    """A user's list as a column."""
+
+    values: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: int) -> Any:
+        return map_leaves(_copied, self.values[index])
+
+
+@dataclass(frozen=True)
 class Reiterable:
     items: Iterable[Any]
     classes: Classes | None = None
@@ -144,7 +158,7 @@ def wrap(items: Any, threadsafe: bool) -> Source | Reiterable:
                 f"A {kind} given to stoker.source must map each field to an array or a list, but its keys "
                 f"are {list(items)[:5]}. If they are splits, pass one of them."
             )
-        return Columns(items)
+        return Columns({field: _Copying(c) if isinstance(c, list) else c for field, c in items.items()})
     if isinstance(items, set | frozenset):
         raise UsageError("A set has no reproducible order. Pass sorted(...) of it to stoker.source.")
     # An IterableDataset inherits a __getitem__ that only raises, and may well have a length.

@@ -78,8 +78,8 @@ def chunks(values: Iterable[T], size: int) -> Iterator[list[T]]:
 def positions(samples: Samples, key: int, cursor: Any, run: Run) -> Pairs:
     for start in range(cursor or 0, samples.length, _CHUNK):
         where = np.arange(start, min(start + _CHUNK, samples.length))
-        keys, items = sample_keys(key, where).tolist(), {}
         order_keys = np.full(len(where), key, np.uint64)
+        keys, items = sample_keys(order_keys, where).tolist(), {}
         for program, source, indices, slots in samples.locate(where, order_keys, np.arange(len(where))):
             for index, slot in zip(indices.tolist(), slots.tolist(), strict=True):
                 items[slot] = Item(program, keys[slot], source, index)

@@ -107,5 +107,6 @@ class CudaTensors(Tensors):
         return moved
 
     def drain(self) -> None:
-        while self._copying:
-            self._copying.popleft()[0].synchronize()
+        for copied, _ in self._copying:
+            copied.synchronize()
+        self._copying.clear()

@@ -13,6 +13,15 @@ _END, _SCAN, _APP0, _APP1, _APP15 = 0xD9, 0xDA, 0xE0, 0xE1, 0xEF
 
 
 @helper
+def _number(data: Bytes, at: int, size: int) -> int:
+    """Big-endian. The cast matters: Numba makes a float of a sum of signed and unsigned integers."""
+    value = 0
+    for i in range(size):
+        value = value << 8 | int(np.int64(data[at + i]))
+    return value
+
+
+@helper
 def _ends_scan(first: np.uint8, second: np.uint8) -> bool:
     """Within a scan, FF is followed only by a stuffed zero, a restart marker or more FF."""
     return bool((first == 0xFF) & (second != 0) & (second != 0xFF) & ((second < 0xD0) | (second > 0xD7)))
@@ -52,15 +61,15 @@ def survey(data: Bytes) -> tuple[int, int, int, int, int, int]:
             return (height, width, components, height_at, notes_start, notes_end) if scans else unusual
         if at + 3 >= len(data):
             break
-        end = at + 2 + (int(data[at + 2]) << 8 | int(data[at + 3]))
+        end = at + 2 + _number(data, at + 2, 2)
         if end < at + 4 or end > len(data):
             break
         if marker in _FRAMES:
             if height_at or end < at + 10 or data[at + 4] != 8:
                 break
-            height_at, components = at + 5, int(data[at + 9])
-            height = int(data[at + 5]) << 8 | int(data[at + 6])
-            width = int(data[at + 7]) << 8 | int(data[at + 8])
+            height_at, components = at + 5, _number(data, at + 9, 1)
+            height = _number(data, at + 5, 2)
+            width = _number(data, at + 7, 2)
         elif marker == _SCAN:
             scans += 1
             end = _skip_scan(data, end)

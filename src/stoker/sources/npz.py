@@ -3,7 +3,6 @@
 import contextlib
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -31,7 +30,7 @@ def find(path: Path, decoding: Decoding) -> Collection | None:
         archives = [name for name in entries(path)[1] if name.lower().endswith(".npz")]
         by_split = {split: path / name for name in archives if (split := split_named(name[:-4]))}
         if archives and len(by_split) == len(archives):  # train.npz, test.npz
-            return _collection(path, {split: (file, _keys(file)["train"]) for split, file in by_split.items()})
+            return _collection(path, {s: (file, next(iter(_keys(file).values()))) for s, file in by_split.items()})
         return find(path / archives[0], decoding) if len(archives) == 1 else None
     if path.suffix.lower() != ".npz" and not _holds_arrays(path):
         return None
@@ -49,9 +48,9 @@ def _opened(path: Path) -> Iterator[Any]:
     with reading(path), path.open("rb") as file:
         try:
             yield np.lib.npyio.NpzFile(file, allow_pickle=False)
-        except DataError:
+        except (DataError, MemoryError):
             raise
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        except Exception as error:  # zipfile and NumPy raise many types for damaged input
             if "allow_pickle" in str(error):
                 raise DataError("an array holds Python objects, which are never unpickled. Save numbers.") from error
             raise DataError(f"the archive is cut off or damaged ({error}). Fetch or save it again.") from error

@@ -8,6 +8,7 @@ from torch import nn, optim
 from torch.nn.functional import cross_entropy
 
 from stoker.record.writer import Recorder
+from stoker.train.models import has_batch_norm
 from stoker.train.progress import EpochProgress
 
 
@@ -42,6 +43,8 @@ def train_epoch(
 ) -> Tally:
     model.train()
     tally = Tally(device)
+    # Batch norm cannot learn from a batch of one, so such a remainder sits this epoch out.
+    normalises_batches = has_batch_norm(model)
     step_done: Any = torch.cuda.Event() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
     asked = recorder.enter("input")
     for batch in batches:
@@ -49,8 +52,10 @@ def train_epoch(
         if step_done is not None and not step_done.query():
             waited_s = 0.0  # the device was still busy with the last step, so it lost nothing
         images, labels = batch["image"], batch["label"]
-        # Batch norm refuses a lone value, which is what a last batch of one shrinks to in a deep network.
-        scores = model(images) if len(images) > 1 else model(images.repeat(2, 1, 1, 1))[:1]
+        if len(labels) == 1 and normalises_batches:
+            asked = recorder.enter("input")
+            continue
+        scores = model(images)
         loss = cross_entropy(scores, labels)
         recorder.enter("backward")
         loss.backward()  # type: ignore[no-untyped-call]

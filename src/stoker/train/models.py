@@ -148,6 +148,10 @@ def head_of(model: nn.Module) -> str | None:
     return layers[-1] if layers else None
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules())
+
+
 def misfit(model: nn.Module, wanted: Architecture) -> str | None:
     """Why the model cannot turn such images into one score for each class, if it cannot."""
     try:

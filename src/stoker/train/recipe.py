@@ -81,6 +81,8 @@ def prepare(settings: Settings) -> Recipe:
         )
 
     settings = _with_defaults(replace(settings, model=name), seen, preprocessing, len(splits.train), fine_tuning)
+    if settings.batch_size == 1 and models.has_batch_norm(model):
+        raise UsageError(f"{name} has batch norm, which cannot learn from one image at a time. Raise --batch-size.")
     assert settings.augment is not None
     train_steps = _steps(splits.train, preprocessing, channels, settings.augment)
     val_steps = _steps(splits.val, preprocessing, channels, "none")

@@ -44,6 +44,8 @@ def train(settings: Settings, began_ns: int) -> None:
     epochs: list[dict[str, Any]] = []
     try:
         _fit(recipe, folder, recorder, epochs)
+    except torch.cuda.OutOfMemoryError as error:
+        raise UsageError(f"{recipe.device} ran out of memory. Lower --batch-size or --image-size.") from error
     except StorageError:
         raise
     except OSError as error:

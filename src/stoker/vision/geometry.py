@@ -144,8 +144,7 @@ class RandomResizedCrop(ImageOperator):
         }
 
     def _add_to(self, chain: Chain, salt: int) -> None:
-        chain.select(w.CROP_AREA, salt, *self._ranges)
-        chain.resize(self._resizing, w.RESIZE, *self._size)
+        chain.resize(self._resizing, w.RESIZE, *self._size, crop=(w.CROP_AREA, salt, *self._ranges))
         chain.least_size = self._size
 
 

@@ -118,12 +118,15 @@ class Chain:
         window.program = np.vstack([window.program, np.pad(instruction, (0, w.WIDTH - len(instruction)))])
 
     def select(self, code: int, salt: int, *args: float) -> None:
-        """Crop or flip. These commute with scaling, so they always join."""
+        """Crop to a fixed size, or flip. These commute with scaling, so they always join."""
         self._instruct(self._window(for_new_pixels=False), code, salt, *args)
 
-    def resize(self, resizing: Resizing, code: int, *args: float) -> None:
+    def resize(self, resizing: Resizing, code: int, *args: float, crop: tuple[float, ...] = ()) -> None:
+        """`crop` is an instruction whose size is random. It shares this window, so no pass ends on it."""
         window = self._window(for_new_pixels=True)
         window.resizing = resizing
+        if crop:
+            self._instruct(window, *crop)
         self._instruct(window, code, 0, *args)
 
     def pad(self, padding: Padding, code: int, *args: float) -> None:

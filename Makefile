@@ -1,0 +1,24 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test bench
+
+demo: $(VENV)/installed-train
+	$(BIN)/stoker train digits
+
+test: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+# make bench ARGS="--photos FOLDER --cifar FOLDER"
+bench: $(VENV)/installed-bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+$(VENV)/installed-%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --editable ".[$*]"
+	touch $@

@@ -1,0 +1,81 @@
+"""Run Stoker and its peers on the same data, in turn, and print medians and ratios.
+
+python benchmarks/run.py --photos CLASS_FOLDERS --cifar CIFAR10_BINARY_FOLDER
+"""
+
+import argparse
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from stoker.host.cores import available_cores
+
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "", "AWS_EC2_METADATA_DISABLED": "true"}
+
+
+def measure(work, recipe, folder, options):
+    """The figures of one run in a fresh process, or the reason why there are none."""
+    arguments = [work, recipe, folder, str(options.workers), str(options.seconds)]
+    command = [sys.executable, Path(__file__).with_name("measure.py"), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | QUIET, check=False)
+    if done.returncode:
+        return (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def compare(name, folder, options):
+    work = importlib.import_module(name)
+    recipes = [r for r in work.RECIPES if not options.only or r.__name__ in ("stoker", *options.only)]
+    runs, problems = {recipe: [] for recipe in recipes}, {}
+    for turn in range(options.rounds):
+        for recipe in recipes[:: -1 if turn % 2 else 1]:
+            if recipe not in problems:
+                print(f"{name}, round {turn + 1}: {recipe.__name__}", file=sys.stderr)
+                result = measure(name, recipe.__name__, folder, options)
+                if isinstance(result, str):
+                    problems[recipe] = result
+                else:
+                    runs[recipe].append(result)
+    print(f"\n{work.__doc__.splitlines()[0]}\n{options.workers} workers, median of {options.rounds} rounds.\n")
+    if recipes[0] not in problems:
+        print_table({recipe.__doc__: results for recipe, results in runs.items() if recipe not in problems})
+    for recipe, problem in problems.items():
+        print(f"\nNot run: {recipe.__doc__}: {problem}")
+    return recipes[0] not in problems
+
+
+def print_table(runs):
+    print("| Loader | Images/s | Range | Images per CPU-second | Peak memory, MB | Stoker's lead |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    ours = statistics.median(result["rate"] for result in runs["Stoker"])
+    for title, results in runs.items():
+        rate, per_cpu, memory = (statistics.median(r[key] for r in results) for key in ("rate", "per_cpu", "memory"))
+        rates = [result["rate"] for result in results]
+        spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
+        print(f"| {title} | {rate:,.0f} | {spread} | {per_cpu:,.0f} | {memory / 1e6:,.0f} | {ours / rate:.2f}x |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--photos", help="a folder with one subfolder of JPEGs for each class")
+    parser.add_argument("--cifar", help="a folder of CIFAR-10's binary batches")
+    parser.add_argument("--work", nargs="+", choices=["photos", "small", "whitened"], help="default: all")
+    parser.add_argument("--only", nargs="+", metavar="RECIPE", help="the peers to run; default: all")
+    parser.add_argument("--workers", type=int, default=available_cores())
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=6, help="timed in each run")
+    options = parser.parse_args()
+    folders = {"photos": options.photos, "small": options.cifar, "whitened": options.cifar}
+    chosen = {name: folder for name, folder in folders.items() if folder and name in (options.work or folders)}
+    if not chosen or options.rounds < 1:
+        parser.error("give --photos, --cifar or both, and at least one round")
+    succeeded = [compare(name, folder, options) for name, folder in chosen.items()]
+    sys.exit(0 if all(succeeded) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""CIFAR-10 in memory: subtract the mean image, shift by up to 10% with edge fill, flip both ways, whiten (ZCA).
+
+Both fit the whitening to the same 5,000 images, before the clock starts.
+"""
+
+import numpy as np
+from small import images_in
+
+BATCH, SHAPE = 256, (3, 32, 32)
+FIT_TO = 5000
+
+
+def stoker(folder, workers):
+    """Stoker"""
+    import stoker
+    from stoker import vision
+
+    data = stoker.open(folder).map(vision.Normalize(images_in(folder).mean(axis=0) / 255, 128 / 255))
+    data = data.shuffle().map(
+        vision.RandomAffine(0, translate=(0.1, 0.1), subpixel=True, fill_mode="nearest"),
+        vision.RandomHorizontalFlip(),
+        vision.RandomVerticalFlip(),
+        vision.ZCAWhitening().fit(data.take(FIT_TO)),
+    )
+    loader = stoker.Loader(data.batch(BATCH, drop_last=True), workers=workers)
+    while True:
+        yield from (batch["image"] for batch in loader)
+
+
+def keras(folder, workers):
+    """Keras ImageDataGenerator"""
+    import collections
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tensorflow.keras.preprocessing.image import ImageDataGenerator
+
+    images = images_in(folder).astype(np.float32)
+    images = (images - images.mean(axis=0)) / 128
+    shifts = {"width_shift_range": 0.1, "height_shift_range": 0.1, "fill_mode": "nearest"}
+    flips = {"horizontal_flip": True, "vertical_flip": True}
+    generator = ImageDataGenerator(featurewise_center=True, zca_whitening=True, **shifts, **flips)
+    generator.fit(images[:FIT_TO])
+    flow = generator.flow(images[: len(images) // BATCH * BATCH], batch_size=BATCH)
+    with ThreadPoolExecutor(workers) as threads:  # as `fit` runs it when given workers
+        running = collections.deque(threads.submit(next, flow) for _ in range(workers))
+        while True:
+            running.append(threads.submit(next, flow))
+            yield running.popleft().result().transpose(0, 3, 1, 2)
+
+
+def keras_serial(folder, workers):
+    """Keras ImageDataGenerator, one worker"""
+    return keras(folder, 1)
+
+
+RECIPES = [stoker, keras, keras_serial]

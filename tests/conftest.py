@@ -1,0 +1,28 @@
+import gc
+import os
+
+import pytest
+import support
+from hypothesis import HealthCheck, settings
+
+# Kernels check no bounds when they ship. Tests compile them with the checks on.
+os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", deadline=None, max_examples=2000, suppress_health_check=list(HealthCheck))
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path_factory):
+    """No test sees the user's cache or a launcher's variables, and none may leave a thread behind."""
+    monkeypatch.setenv("STOKER_CACHE", str(tmp_path_factory.mktemp("cache")))
+    for name in list(os.environ):
+        if name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "STOKER_MIRROR") or name.startswith(("SLURM_", "OMPI_")):
+            monkeypatch.delenv(name)
+    yield
+    if support.loader_threads():
+        gc.collect()
+    assert not support.loader_threads()

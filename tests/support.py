@@ -1,0 +1,93 @@
+"""Data and checks that several test files share."""
+
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import stoker
+
+ROOT = Path(__file__).resolve().parents[1]
+REAL_DATA = Path(os.environ.get("STOKER_TEST_DATA", ROOT.parent / "shared" / "data"))
+
+
+class Lines:
+    """An iterable with no length and no indexing."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(range(self.count))
+
+
+def real(name):
+    if not (REAL_DATA / name).exists():
+        pytest.skip(f"needs the public data set {name} in STOKER_TEST_DATA")
+    return REAL_DATA / name
+
+
+def loader_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("stoker")]
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+
+
+def photo(height, width, seed=0):
+    """Smooth colour with some grain, so that shifts, flips and chroma errors all show."""
+    coarse = Image.fromarray(noise(max(2, height // 6), max(2, width // 6), 3, seed=seed))
+    smooth = np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC), int)
+    return np.clip(smooth + noise(height, width, 3, seed=seed + 1) // 8 - 16, 0, 255).astype(np.uint8)
+
+
+def save(path, pixels=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(noise(8, 8, 3) if pixels is None else pixels).save(path, **options)
+    return path
+
+
+def class_folders(root, names=("cat", "dog"), each=3, size=(12, 12), suffix="png"):
+    """Each class has a brightness of its own, so a model can learn them."""
+    for label, name in enumerate(names):
+        for number in range(each):
+            pixels = photo(*size, seed=100 * label + number) // 4 + 190 * label // max(1, len(names) - 1)
+            save(root / name / f"{number}.{suffix}", pixels)
+    return root
+
+
+def images(array):
+    return stoker.source({"image": array, "label": np.arange(len(array))})
+
+
+def numbers(count):
+    return stoker.source(range(count))
+
+
+def epoch(data, **options):
+    with stoker.Loader(data, **options) as loader:
+        return list(loader)
+
+
+def plain(value):
+    """Comparable with ==, down to each array's type and bytes."""
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return (str(value.dtype), value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+
+def flat(batches):
+    return [int(value) for batch in batches for value in np.ravel(batch)]
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **options)

@@ -1,0 +1,297 @@
+"""`stoker train`, through the command line."""
+
+import json
+import os
+import pty
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from PIL import Image
+from safetensors.torch import save_file
+from support import class_folders, epoch, noise, python, real, save
+
+import stoker
+from stoker import vision
+from stoker.cli import main
+from stoker.train import load_model
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch, capsys):
+    """Runs the command in this process, in an empty folder, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(data, *arguments, out="run", status=0):
+        monkeypatch.setattr(
+            sys, "argv", ["stoker", "train", *map(str, [data, "--epochs", 1, *arguments, "--out", out])]
+        )
+        with pytest.raises(SystemExit) as exit:
+            main()
+        printed = capsys.readouterr()
+        assert exit.value.code == status, printed.err
+        return printed.err if status else printed.out
+
+    return run
+
+
+@pytest.fixture
+def pets(tmp_path):
+    return class_folders(tmp_path / "pets", each=10)
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def test_the_demo_learns_and_writes_its_run_folder(tmp_path):
+    done = python("-m", "stoker", "train", "digits", "--epochs", 3, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "limited this run" in done.stdout.splitlines()[-1]
+    [run] = (tmp_path / "runs").iterdir()
+    metrics, report = read(run / "metrics.json"), read(run / "report.json")
+    assert [list(each) for each in metrics["epochs"]] == [
+        ["epoch", "train_loss", "train_accuracy", "val_loss", "val_accuracy"]
+    ] * 3
+    assert metrics["epochs"][-1]["val_accuracy"] > 0.95
+    assert (metrics["version"], report["version"], report["steps"], report["findings"]) == (1, 1, 3 * 26, [])
+    assert sum(report["phases"].values()) == pytest.approx(report["wall_s"])
+    assert {"startup", "input", "forward", "backward", "optimizer", "evaluation"} <= set(report["phases"])
+    assert list(run.glob("record/*.jsonl"))
+
+    trained = load_model(run)
+    [batch] = epoch(stoker.open("digits").split(0.1)[1].map(*trained.preprocessing).batch(999), output="torch")
+    right = trained.model(batch["image"]).argmax(1) == batch["label"]
+    assert right.double().mean().item() == pytest.approx(metrics["epochs"][-1]["val_accuracy"])
+    assert trained.classes == torch.load(run / "model.pt", weights_only=True)["classes"] == list("0123456789")
+
+
+@pytest.mark.parametrize(("optimizer", "schedule"), [("sgd", "step"), ("adam", "constant"), ("adamw", "cosine")])
+def test_training_equals_a_plain_pytorch_loop(train, pets, optimizer, schedule):
+    options = "--model linear --augment none --batch-size 4 --epochs 2 --lr 0.01 --weight-decay 0.1 --seed 3"
+    train(pets, *options.split(), "--optimizer", optimizer, "--schedule", schedule)
+    trained = load_model("run")
+    torch.manual_seed(3)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12 * 12 * 3, 2))
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[optimizer]
+    update = kind(model.parameters(), lr=0.01, weight_decay=0.1, **({"momentum": 0.9} if optimizer == "sgd" else {}))
+    rates = {
+        "step": lambda: torch.optim.lr_scheduler.StepLR(update, 8),
+        "constant": lambda: torch.optim.lr_scheduler.StepLR(update, 99),
+        "cosine": lambda: torch.optim.lr_scheduler.CosineAnnealingLR(update, 10),
+    }[schedule]()
+    loader = stoker.Loader(
+        stoker.open(pets).split(0.1)[0].shuffle().map(*trained.preprocessing).batch(4), seed=3, output="torch"
+    )
+    for _ in range(2):
+        for batch in loader:
+            update.zero_grad()
+            torch.nn.functional.cross_entropy(model(batch["image"]), batch["label"]).backward()
+            update.step()
+            rates.step()
+    torch.testing.assert_close(trained.model.state_dict(), model.state_dict())
+
+
+def test_the_seed_decides_the_result_and_workers_do_not(train, pets):
+    for out, options in {"a": ["--workers", 0], "b": ["--workers", 3], "c": ["--seed", 1]}.items():
+        train(pets, *options, out=out)
+    assert read("a/metrics.json")["epochs"] == read("b/metrics.json")["epochs"] != read("c/metrics.json")["epochs"]
+
+
+@pytest.mark.parametrize(
+    ("splits", "says", "count"),
+    [(["val", "test"], "the val split", 4), (["test"], "the test split", 6), ([], "held out", 2)],
+)
+def test_validation_never_uses_training_data(train, tmp_path, splits, says, count):
+    for split in ["train", *splits]:
+        class_folders(tmp_path / "set" / split, each={"train": 10, "val": 2, "test": 3}[split])
+    assert f"{count} images: {says}" in train("set")
+    assert read("run/metrics.json")["train_samples"] == (20 if splits else 18)
+
+
+def test_given_validation_data_takes_the_training_labels(train, pets, tmp_path):
+    for path in (pets / "dog").iterdir():
+        save(tmp_path / "other/dog" / path.name, np.asarray(Image.open(path))[::-1])
+    train(pets, "--val", "other", "--model", "linear", "--epochs", 5, "--lr", 0.01)
+    assert read("run/metrics.json")["epochs"][-1]["val_accuracy"] == 1
+
+
+@pytest.mark.parametrize(("model", "size"), [("cnn", 12), ("resnet50", 12), ("alexnet", 224), ("timm/resnet10t", 12)])
+def test_models_by_name_on_grey_images(train, model, size):
+    np.savez("grey.npz", images=noise(10, 12, 12), labels=np.arange(10) % 3)
+    assert f"image size {size} x {size}" in train("grey.npz", "--model", model)  # its last batch has one image
+    trained = load_model("run")
+    [batch] = epoch(stoker.open("grey.npz").map(*trained.preprocessing).batch(10), output="torch")
+    assert trained.model(batch["image"]).shape == (10, 3)
+
+
+def test_the_cnn_is_the_published_one(train):
+    np.savez("blood.npz", images=noise(20, 28, 28, 3), labels=np.arange(20) % 8)
+    train("blood.npz")
+    weights = [tuple(p.shape[:2]) for p in load_model("run").model.parameters() if p.ndim > 1]
+    assert weights == [(16, 3), (16, 16), (64, 16), (64, 64), (64, 64), (128, 1024), (128, 128), (8, 128)]
+
+
+def test_a_model_of_ones_own(train, pets):
+    Path("own_nets.py").write_text(
+        "from torch import nn\n"
+        "def tiny(num_classes, in_channels):\n"
+        "    return nn.Sequential(nn.Conv2d(in_channels, num_classes, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())\n"
+    )
+    assert "8 parameters" in train(pets, "--model", "own_nets:tiny")
+    with pytest.raises(stoker.StokerError, match="model="):
+        load_model("run")
+    assert load_model("run", model=sys.modules["own_nets"].tiny(2, 3)).classes == ["cat", "dog"]
+
+
+@pytest.mark.parametrize("way", ["pretrained", "state dict", "checkpoint", "safetensors", "timm file"])
+def test_fine_tuning_keeps_the_body_and_the_weights_preprocessing(train, pets, monkeypatch, tmp_path, way):
+    state = (timm.create_model("resnet18") if way == "timm file" else torchvision.models.resnet18()).state_dict()
+    options = ["--model", "timm/resnet18.a1_in1k" if way == "timm file" else "resnet18", "--weights", "weights"]
+    if way == "pretrained":  # found in torchvision's cache, so nothing is fetched
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+        Path("hub/checkpoints").mkdir(parents=True)
+        torch.save(state, Path("hub/checkpoints", Path(torchvision.models.ResNet18_Weights.DEFAULT.url).name))
+        options = ["--pretrained", "resnet18"]
+    elif way == "safetensors":
+        save_file(state, "weights")
+    else:
+        torch.save({"model": {f"module.{k}": v for k, v in state.items()}} if way == "checkpoint" else state, "weights")
+    assert "with a new head" in train(pets, *options, "--lr", 0, "--image-size", 56)
+    trained = load_model("run")
+    assert torch.equal(trained.model.layer4[1].conv2.weight, state["layer4.1.conv2.weight"])
+    assert trained.model.fc.out_features == 2
+    resize = vision.Resize(59, "bicubic") if way == "timm file" else vision.Resize(64)
+    expected = resize, vision.CenterCrop(56), vision.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    assert np.array_equal(*(stoker.open(pets).map(*steps)[0]["image"] for steps in (trained.preprocessing, expected)))
+
+
+def test_fine_tuning_from_an_earlier_run(train, pets, tmp_path):
+    train(pets, out="first")
+    train(class_folders(tmp_path / "more", "abc", each=4, size=(20, 20)), "--weights", "first/model.pt", "--lr", 0)
+    first, second = load_model("first"), load_model("run")
+    assert torch.equal(first.model[0].weight, second.model[0].weight)
+    assert (second.classes, repr(second.preprocessing)) == (list("abc"), repr(first.preprocessing))
+
+
+def test_weights_that_cannot_be_fetched(train, pets, monkeypatch, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/resnet18-0.pth"
+        monkeypatch.setattr(torchvision.models.ResNet18_Weights.DEFAULT.value, "url", url)
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+        assert "--weights FILE" in train(pets, "--pretrained", status=1)
+
+
+def test_slow_data_is_named_as_the_limit(train, pets, monkeypatch):
+    read_file = os.read
+    monkeypatch.setattr(os, "read", lambda *args: time.sleep(0.01) or read_file(*args))
+    last_line = train(pets, "--model", "linear", "--epochs", 10, "--workers", 0).splitlines()[-1]
+    assert last_line.startswith("Data limited this run")
+    assert "slowest stage was read" in last_line
+    report = read("run/report.json")
+    assert 1.8 <= report["findings"][0]["saving_s"] <= report["phases"]["input"] + 0.001
+
+
+def test_a_cut_off_file_stops_the_run_or_is_skipped(train, pets):
+    path = pets / "dog/3.png"
+    path.write_bytes(path.read_bytes()[:200])
+    [message] = train(pets, status=1).splitlines()
+    assert "dog/3.png: the image is cut off" in message
+    assert "--on-error skip" in message
+    assert "Skipped 1 unreadable" in train(pets, "--on-error", "skip")
+
+
+def test_mistakes_give_one_line_and_no_run_folder(train, pets, tmp_path):
+    Path("empty").mkdir()
+    Path("junk.pt").write_text("x")
+    torch.save(torchvision.models.resnet34().state_dict(), "resnet34.pt")
+    class_folders(tmp_path / "birds", ["owl"])
+    np.savez("many.npz", images=noise(9, 8, 8), labels=np.ones((9, 3), int))
+    for arguments, says in [
+        (["nowhere"], "nowhere does not exist"),
+        (["empty"], "is empty"),
+        (["pets/cat"], "has no labels"),
+        (["birds"], "at least two"),
+        (["many.npz"], "one class number"),
+        (["pets", "--val", pets], "includes training data"),
+        (["pets", "--val", "birds"], "'owl'"),
+        (["pets", "--model", "resnet5"], "Did you mean resnet50"),
+        (["pets", "--model", "nothing:here"], "No module named"),
+        (["pets", "--model", "cnn", "--pretrained"], "no pretrained weights"),
+        (["pets", "--model", "alexnet", "--image-size", 8], "--image-size"),
+        (["pets", "--model", "cnn", "--weights", "junk.pt"], "junk.pt is damaged"),
+        (["pets", "--model", "resnet18", "--weights", "resnet34.pt"], "layer1.2"),
+        (["pets", "--model", "resnet50", "--weights", "resnet34.pt"], "does not fit"),
+        (["pets", "--batch-size", 1], "batch norm"),
+        (["pets", "--device", "cuda:99"], "cuda:99"),
+    ]:
+        [message] = train(*arguments, status=1).splitlines()
+        assert says in message
+        assert not Path("run").exists()
+
+
+def test_a_diverging_run_stops(train, pets):
+    assert "Lower --lr" in train(pets, "--optimizer", "sgd", "--lr", 1e30, status=1)
+
+
+def test_a_run_folder_is_never_overwritten(train, pets):
+    train(pets)
+    before = Path("run/model.pt").read_bytes()
+    assert "already holds a run" in train(pets, "--seed", 1, status=1)
+    assert Path("run/model.pt").read_bytes() == before
+
+
+def test_a_terminal_gets_a_bar_and_ctrl_c_keeps_the_finished_epochs(tmp_path):
+    ours, theirs = pty.openpty()
+    command = [
+        sys.executable,
+        "-m",
+        "stoker",
+        "train",
+        "digits",
+        "--epochs",
+        "999",
+        "--batch-size",
+        "4",
+        "--out",
+        "run",
+    ]
+    terminal = {"stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm", "COLUMNS": "120"}}
+    restore_ctrl_c = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(command, cwd=tmp_path, preexec_fn=restore_ctrl_c, **terminal) as child:
+        os.close(theirs)
+        shown = b""
+        while b"val accuracy" not in shown:
+            shown += os.read(ours, 4096)
+        child.send_signal(signal.SIGINT)
+        with pytest.raises(OSError, match="Input/output"):  # noqa: PT012
+            while True:
+                shown += os.read(ours, 4096)
+    os.close(ours)
+    assert child.returncode == 130
+    assert all(word in shown.decode() for word in ("━", "img/s", "ETA", "data wait", "limited this run"))
+    assert b"Traceback" not in shown
+    assert len(load_model(tmp_path / "run").classes) == 10
+
+
+def test_a_missing_extra_is_named():
+    done = python(
+        "-c", "import sys; sys.modules['torch'] = None; sys.argv[1:] = ['train', 'x']; import stoker.cli as c; c.main()"
+    )
+    [message] = done.stderr.splitlines()
+    assert 'needs PyTorch, which is not installed. Run `pip install ".[train]"`' in message
+
+
+def test_real_medical_images(train):
+    assert "524 images: the val split" in train(real("pneumoniamnist.npz"), "--epochs", 4)
+    assert read("run/metrics.json")["epochs"][-1]["val_accuracy"] > 0.9
