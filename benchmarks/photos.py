@@ -159,8 +159,8 @@ def spdl_opencv(folder, workers):
     cv2.setNumThreads(0)
     files = files_in(folder)
     builder = PipelineBuilder().add_source(iter(lambda: random.choice(files), None))
-    builder = builder.pipe(_with_opencv, concurrency=workers).aggregate(BATCH).pipe(np.stack).add_sink(3)
-    pipeline = builder.build(num_threads=workers + 1)
+    builder = builder.aggregate(BATCH).pipe(lambda paths: np.stack([*map(_with_opencv, paths)]), concurrency=workers)
+    pipeline = builder.add_sink(3).build(num_threads=workers)
     with pipeline.auto_stop():
         yield from pipeline
 
