@@ -86,7 +86,7 @@ def test_a_failing_iterable_or_collate_is_named():
             yield 0
             raise ValueError("torn")
 
-    with pytest.raises(stoker.StokerError, match=r"Item 1 of the Broken.*torn"):
+    with pytest.raises(stoker.StokerError, match=r"item 1 of the Broken.*torn"):
         epoch(stoker.source(Broken()), on_error="skip")
     with pytest.raises(stoker.StokerError, match="begins with sample 0: collate=abs raised TypeError"):
         epoch(numbers(4).batch(2, collate=abs))
@@ -154,3 +154,29 @@ def test_images_of_unequal_size_name_both_files(tmp_path, steps):
     shutil.copy(save(tmp_path / "wide.png", photo(12, 30)), tmp_path / "dog/5.png")
     with pytest.raises(stoker.StokerError, match=r"cat/0.png.*dog/5.png.*vision.Resize"):
         epoch(stoker.open(tmp_path).map(*steps).batch(20), workers=3)
+
+
+def test_bad_samples_in_different_parts_are_told_apart():
+    data = stoker.concat([numbers(100).map(failing(range(8)))] * 5).batch(10)
+    with pytest.raises(stoker.StokerError, match=r"11 of 500 samples are bad.*sample 2 of part 1"):
+        epoch(data, on_error="skip")
+
+
+@pytest.mark.parametrize("every", [20, 125])
+def test_each_of_many_ranks_applies_the_limit_to_its_share(every):
+    data, stopped = numbers(10_000).shuffle().map(failing(range(0, 10_000, every))).batch(50), 0
+    for rank in range(8):
+        try:
+            epoch(data, rank=rank, world_size=8, on_error="skip", workers=0)
+        except stoker.StokerError:
+            stopped += 1
+    assert stopped == (8 if every < 100 else 0)
+
+
+@pytest.mark.parametrize("error", [OSError(errno.EIO, "Input/output error"), ConnectionResetError(), NameError("x")])
+def test_faults_that_are_not_the_samples_are_never_skipped(error):
+    def broken(_):
+        raise error
+
+    with pytest.raises(stoker.StokerError, match=r"sample 0: .*(Mend|Check)"):
+        epoch(numbers(4).map(broken), on_error="skip")

@@ -1,6 +1,7 @@
 """What each `Dataset` method means."""
 
 import collections
+import functools
 import itertools
 
 import numpy as np
@@ -256,3 +257,20 @@ def test_torch_data_sets_are_sources():
 def test_mistakes_name_their_remedy(mistake, remedy):
     with pytest.raises(stoker.StokerError, match=remedy):
         mistake()
+
+
+def test_an_iterable_may_refill_one_buffer():
+    class Refilling:
+        def __iter__(self):
+            buffer = np.zeros(1, int)
+            for buffer[0] in range(8):
+                yield buffer
+
+    assert flat(epoch(stoker.source(Refilling()).batch(4))) == list(range(8))
+
+
+def test_fields_as_tensors_and_a_generator_of_ones_own():
+    assert stoker.source({"x": torch.eye(2), "y": torch.arange(2)})[1]["y"] == 1
+    with pytest.raises(stoker.StokerError, match="look like fields"):
+        stoker.source((np.zeros((5, 3)), np.zeros(5)))
+    assert list(numbers(1).map(functools.partial(lambda n, rng: rng, rng="mine"))) == ["mine"]

@@ -140,5 +140,15 @@ def test_crops_of_real_files_equal_crops_of_their_whole_decode(name):
     data = stoker.open(real(name), format="images").repeat(2)
     crop = vision.RandomResizedCrop(24, scale=(0.02, 0.5), interpolation="bicubic")
     whole_first = data.map(dict, crop, threadsafe=True)
-    early_stop = data.map(vision.RandomHorizontalFlip(0), crop)
+    early_stop = data.map(crop)
     assert plain(epoch(early_stop, on_error="skip")) == plain(epoch(whole_first, on_error="skip"))
+
+
+def test_a_function_that_draws_nothing_leaves_the_draws_after_it_alone():
+    data, flip, crop = images(noise(20, 9, 9, 3)), vision.RandomHorizontalFlip(), vision.RandomCrop(4)
+    assert plain(epoch(data.map(flip, dict, crop))) == plain(epoch(data.map(flip, crop)))
+
+
+def test_small_32_bit_integers_are_grey_levels(tmp_path):
+    path = save(tmp_path / "wide.tif", np.int32([[0, 100, 251]]))
+    assert stoker.open(path, mode="L")[0]["image"].ravel().tolist() == [0, 100, 251]

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -151,7 +152,7 @@ class Overlap:
 
 def test_users_code_runs_one_call_at_a_time_even_across_loaders():
     shared = Overlap()
-    data = stoker.source(shared).map(shared).filter(lambda n: shared(True)).batch(32, collate=shared)
+    data = stoker.source(shared).map(shared).filter(shared).batch(32, collate=shared)
     with stoker.Loader(data, workers=4) as first, stoker.Loader(data, workers=4) as second:
         assert len(list(zip(first, second, strict=True))) == 2
     assert shared.most == 1
@@ -201,7 +202,7 @@ def test_batch_memory_is_reused_and_nothing_accumulates():
         for _ in range(20):
             addresses.update(batch["image"].ctypes.data for batch in loader)
         held = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
+    tracemalloc.stop()  # only now: it crashes if a thread without the GIL is allocating
     assert len(addresses) <= 20
     assert held < 16 * 20 * 3072 * 4
 
@@ -242,14 +243,14 @@ def test_explain_points_to_threadsafe_when_workers_queue_for_a_function():
 
 def test_a_state_of_version_1_still_loads():
     loader = stoker.Loader(numbers(10).shuffle().batch(3), workers=0)
-    order = "10 samples, shuffle(1, 10000), batch"
+    order = "10 samples, shuffle(1), batch"
     loader.load_state_dict({"version": 1, "order": order, "seed": 7, "epoch": 2, "cursor": [6]})
     assert flat(loader) == [9, 5, 8, 3]
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "Upgrade"), ({"cursor": "x"}, "unchanged"), ({"order": "9 samples"}, "other data")],
+    [({"version": 2}, "Upgrade"), ({"cursor": 5}, "unchanged"), ({"order": "9 samples"}, "other data")],
 )
 def test_a_state_that_does_not_fit_is_refused(change, message):
     loader = stoker.Loader(numbers(10))
@@ -284,3 +285,32 @@ stoker.open, stoker.vision
 print("torch" in sys.modules)
 """
     assert python("-c", code).stdout == "[]\nFalse\n"
+
+
+def test_a_step_that_hangs_holds_up_no_unrelated_data_set():
+    entered, release = threading.Event(), threading.Event()
+
+    def hang(number):
+        entered.set()
+        return release.wait(30) and number
+
+    with stoker.Loader(numbers(16).map(hang), workers=1) as loader, ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(list, loader)
+        entered.wait()
+        assert numbers(3).map(lambda n: n)[2] == 2
+        assert not waiting.done()
+        release.set()
+        assert waiting.result() == list(range(16))
+
+
+@pytest.mark.parametrize(
+    ("saved", "other"),
+    [
+        numbers(10).split(0.5),
+        (numbers(10).repeat(2).shuffle(), numbers(10).repeat(5).shuffle()),
+        (numbers(2).sample([1, 2]), numbers(2).sample([2, 1])),
+    ],
+)
+def test_a_state_is_refused_by_another_order_of_the_same_source(saved, other):
+    with pytest.raises(stoker.StokerError, match="other data"):
+        stoker.Loader(other).load_state_dict(stoker.Loader(saved).state_dict())

@@ -322,7 +322,7 @@ def test_paths_that_hold_no_data_name_the_remedy(tmp_path):
         ("pets", {"split": "val"}, r"no val split.*split\(fraction\)"),
         ("pets", {"split": "dev"}, "'train', 'val', 'test'"),
         ("pets", {"format": "cifar"}, "format 'cifar'"),
-        ("pets", {"format": "lmdb"}, "'folder', 'images'"),
+        ("pets", {"format": "lmdb"}, "'npz', 'images'"),
         ("pets", {"raw": True}, "holds images"),
     ]:
         with pytest.raises(stoker.StokerError, match=message):
@@ -333,3 +333,33 @@ def test_an_image_past_the_pixel_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
     with pytest.raises(stoker.StokerError, match="MAX_IMAGE_PIXELS"):
         stoker.open(save(tmp_path / "vast.jpg", photo(30, 30)))[0]
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "val_labels"),
+    [
+        (["training_set/cat", "training_set/dog", "test_set/dog"], ["cat", "dog"], [1]),
+        (["seg_train/seg_train/cat", "seg_train/seg_train/dog", "seg_test/seg_test/dog"], ["cat", "dog"], [1]),
+        (["train/Cat", "train/Dog", "test/dog"], ["Cat", "Dog"], [1]),
+        (["train/n1/images", "train/n2/images", "test/images"], ["n1", "n2"], [None]),
+        (["bus/a", "car/a", "train/steam", "train/diesel"], ["bus", "car", "train"], None),
+        (["test_tube", "train_station"], ["test_tube", "train_station"], None),
+    ],
+)
+def test_layouts_as_they_are_published(tmp_path, folders, classes, val_labels):
+    class_folders(tmp_path, folders, each=1)
+    assert stoker.open(tmp_path).classes == classes
+    if val_labels:
+        assert [sample.get("label") for sample in stoker.open(tmp_path, split="test")] == val_labels
+
+
+def test_other_things_beside_class_folders_are_no_data_and_no_class(tmp_path):
+    (class_folders(tmp_path) / "runs/record").mkdir(parents=True)
+    np.savez(tmp_path / "stats.npz", x=noise(3, 4, 4), y=[0, 1, 2])
+    assert stoker.open(tmp_path).classes == ["cat", "dog"]
+
+
+def test_the_splits_of_an_archive_get_the_same_scale(tmp_path):
+    np.savez(tmp_path / "deep.npz", x_train=np.full((1, 5, 5), 256, np.uint16), x_val=np.full((1, 5, 5), 9, np.uint16))
+    data = pickle.loads(pickle.dumps(stoker.open(tmp_path, split="val")))
+    assert plain(data[0]["image"]) == plain(np.full((1, 5, 5), 9, np.float32))

@@ -217,7 +217,27 @@ def test_mistakes_give_one_line_and_no_run_folder(train, pets, tmp_path):
     torch.save(torchvision.models.resnet34().state_dict(), "resnet34.pt")
     class_folders(tmp_path / "birds", ["owl"])
     np.savez("many.npz", images=noise(9, 8, 8), labels=np.ones((9, 3), int))
+    Path("link").symlink_to("pets")
+    class_folders(tmp_path / "apart/train")
+    class_folders(tmp_path / "apart/val", ["ant", "bee"])
+    np.savez("grey.npz", images=noise(9, 8, 8), labels=np.arange(9) % 2)
+    np.savez("colour.npz", images=noise(9, 8, 8, 3), labels=np.arange(9) % 2)
+    Path("odd_nets.py").write_text(
+        "from torch import nn\n"
+        "class Two(nn.Linear):\n"
+        "    def __init__(self): super().__init__(432, 2)\n"
+        "    def forward(self, x): y = super().forward(x.flatten(1)); return (y, y) if self.training else y\n"
+        "def frozen(): return nn.Sequential(nn.Flatten(), nn.Linear(432, 2)).requires_grad_(False)\n"
+    )
     for arguments, says in [
+        (["pets", "--val", "link"], "includes training data"),
+        (["pets", "link"], "twice"),
+        (["apart/train", "apart/val"], "would be trained on"),
+        (["apart"], "has a training image"),
+        (["grey.npz", "--val", "colour.npz"], "--channels 3"),
+        (["pets", "--model", "odd_nets:Two"], "returns a tuple"),
+        (["pets", "--model", "odd_nets:frozen"], "Unfreeze"),
+        (["pets", "--momentum", 0.5], "--optimizer sgd"),
         (["nowhere"], "nowhere does not exist"),
         (["empty"], "is empty"),
         (["pets/cat"], "has no labels"),
@@ -295,3 +315,18 @@ def test_a_missing_extra_is_named():
 def test_real_medical_images(train):
     assert "524 images: the val split" in train(real("pneumoniamnist.npz"), "--epochs", 4)
     assert read("run/metrics.json")["epochs"][-1]["val_accuracy"] > 0.9
+
+
+def test_the_new_head_is_the_layer_that_runs_last(train, pets):
+    Path("head_first.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Module):\n"
+        "    def __init__(self, num_classes):\n"
+        "        super().__init__()\n"
+        "        self.fc, self.conv = nn.Linear(4, num_classes), nn.Conv2d(3, 4, 1)\n"
+        "    def forward(self, x): return self.fc(self.conv(x).mean((2, 3)))\n"
+    )
+    state = {"conv.weight": torch.ones(4, 3, 1, 1), "conv.bias": torch.ones(4), "fc.weight": torch.ones(7, 4)}
+    torch.save({"state_dict": {f"net.{name}": value for name, value in state.items()}}, "lightning.ckpt")
+    train(pets, "--model", "head_first:Net", "--weights", "lightning.ckpt", "--lr", 0)
+    assert torch.load("run/model.pt")["state_dict"]["conv.bias"].tolist() == [1] * 4

@@ -12,6 +12,7 @@ from PIL import Image
 from scipy import ndimage
 from support import epoch, images, noise, photo, real
 from torchvision import transforms
+from torchvision.transforms import v2
 
 import stoker
 from stoker import vision
@@ -203,6 +204,12 @@ def test_geometric_operators_refuse_what_they_would_not_move(field):
 @pytest.mark.parametrize(
     ("mistake", "remedy"),
     [
+        (lambda: apply(noise(4, 4, 3), v2.Resize(2)), "operators of stoker.vision"),
+        (lambda: apply(noise(4, 4, 3), transforms.Compose([vision.Resize(2)])), "each as an argument"),
+        (lambda: apply(noise(4, 4, 3), vision.Normalize((124, 116, 104), 58)), "by 255"),
+        (lambda: apply(noise(4, 4, 3), vision.Normalize(noise(4, 4, 3), 128)), "by 255"),
+        (lambda: apply(noise(4, 4, 3), lambda s: s | {"target": {"boxes": []}}, vision.Resize(2)), "'boxes'"),
+        (lambda: apply(noise(4, 4, 3), lambda s: s | {"label": noise(4, 4)}, vision.Resize(2)), "'label'"),
         (lambda: vision.Resize(0), "at least 1"),
         (lambda: vision.Resize((4, 4), max_size=9), "one number"),
         (lambda: vision.Resize(4, "lanczos"), "bicubic"),

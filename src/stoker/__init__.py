@@ -28,7 +28,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in (*__all__, "train"):
         raise AttributeError(f"module 'stoker' has no attribute {name!r}")
     value = getattr(import_module(_HOMES[name]), name) if name in _HOMES else import_module(f"stoker.{name}")
     globals()[name] = value

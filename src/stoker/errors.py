@@ -36,8 +36,9 @@ class PositionError(StokerError, IndexError):
 class MissingExtraError(StokerError, ImportError):
     """An optional dependency is not installed."""
 
-    def __init__(self, purpose: str, package: str, extra: str) -> None:
-        super().__init__(
+    @classmethod
+    def of(cls, purpose: str, package: str, extra: str) -> "MissingExtraError":
+        return cls(
             f"{purpose} needs {package}, which is not installed. "
             f'Run `pip install ".[{extra}]"` in your clone of Stoker.'
         )

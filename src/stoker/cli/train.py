@@ -94,9 +94,9 @@ def train(
     ] = None,
     optimizer: Annotated[Optimizer, Option(help="The update rule.")] = Optimizer.adam,
     lr: Annotated[
-        float | None, Option(min=0, help="Default: 0.001, or 0.05 for sgd; a fifth of that to fine-tune.")
+        float | None, Option(min=0, max=1e30, help="Default: 0.001, or 0.05 for sgd; a fifth of that to fine-tune.")
     ] = None,
-    momentum: Annotated[float, Option(min=0, max=1, help="For sgd.")] = 0.9,
+    momentum: Annotated[float | None, Option(min=0, max=1, help="For sgd. Default: 0.9.")] = None,
     weight_decay: Annotated[
         float | None, Option(min=0, help="Default: 0 for adam, 0.01 for adamw, 0.0005 for sgd.")
     ] = None,
@@ -111,7 +111,7 @@ def train(
 ) -> None:
     """Train an image classifier, and say where the time went."""
     began_ns = time.perf_counter_ns()
-    if pretrained_name and model and model not in (pretrained_name, pretrained_name.split("/")[-1].split(".")[0]):
+    if pretrained_name and model and model.split("/")[-1].split(".")[0] != pretrained_name.split("/")[-1].split(".")[0]:
         raise UsageError(f"--pretrained {pretrained_name} names another model than --model {model}. Drop one.")
     from stoker.train import run
     from stoker.train.settings import Settings

@@ -15,7 +15,7 @@ from stoker.data.program import Program, name_of
 from stoker.data.recipe import Batch
 from stoker.data.sources import Listed, Source
 from stoker.data.tree import size_in_bytes
-from stoker.data.workers import Job, Shift, Workers
+from stoker.data.workers import Guard, Job, Task, Workers
 from stoker.errors import SampleError
 from stoker.kernels.randomness import Indices, Keys
 
@@ -31,8 +31,8 @@ class Work(NamedTuple):
     keys: Keys
     slots: Indices
 
-    def run(self, batch: BatchMemory | None, shift: Shift) -> Piece:
-        return self.program.run(Piece(self.source, self.indices, self.keys, self.slots, shift), batch)
+    def run(self, batch: BatchMemory | None, task: Task) -> Piece:
+        return self.program.run(Piece(self.source, self.indices, self.keys, self.slots, task), batch)
 
     def pieces(self) -> Iterator["Work"]:
         size = self.program.piece_size(self.source)
@@ -87,7 +87,7 @@ class Context:
         size: int,
         final: bool,
         pieces: list[Piece],
-        shift: Shift,
+        task: Task,
     ) -> Delivery:
         failures = sorted((failure for piece in pieces for failure in piece.failures), key=lambda f: f.slot)
         if failures and not self.skip:
@@ -95,29 +95,29 @@ class Context:
         if failures:
             memory, pieces = None, [piece for piece in pieces if len(piece)]
         if not pieces and assignment.spares is not None:
-            pieces = _stand_ins(assignment.spares(), size, failures, shift)
+            pieces = _stand_ins(assignment.spares(), size, failures, task)
         delivery = Delivery(assignment.cursor, assignment.failures + failures)
         if not pieces:
             return delivery
         delivery.samples = sum(map(len, pieces))
-        value = self._assemble(pieces, assignment.batch, memory, shift)
+        value = self._assemble(pieces, assignment.batch, memory, task)
         if assignment.after_batch:
             first = min(pieces, key=lambda piece: piece.slots[0])
             source, zero = (
                 Listed([value], [f"the batch that begins with {first.name(0)}"]),
                 np.zeros(1, np.int64),
             )
-            piece = Work(assignment.after_batch, source, zero, first.keys[:1], zero).run(None, shift)
+            piece = Work(assignment.after_batch, source, zero, first.keys[:1], zero).run(None, task)
             if piece.failures:  # a whole batch is no odd sample, so it is never skipped
                 failure = piece.failures[0]
                 raise SampleError(f"{failure.sample}: {failure.problem}") from failure.cause
             [value] = piece.whole_samples()
         delivery.nbytes += size_in_bytes(value)
         delivery.value = self.convert(value) if self.convert and final else value
-        shift.clock.lap("batch", delivery.samples)
+        task.clock.lap("batch", delivery.samples)
         return delivery
 
-    def _assemble(self, pieces: list[Piece], batch: Batch | None, memory: BatchMemory | None, shift: Shift) -> Any:
+    def _assemble(self, pieces: list[Piece], batch: Batch | None, memory: BatchMemory | None, task: Task) -> Any:
         placed = {
             name: array
             for name, array in (memory.arrays.items() if memory else ())
@@ -140,7 +140,7 @@ class Context:
             value = collate(samples, name_at, self.pool)
             return {**value, **placed} if placed else value
         try:
-            with shift.turn(threadsafe=False):
+            with task.turn(Guard.of(batch.collate)):
                 return batch.collate(samples)
         except Exception as error:
             raise SampleError(
@@ -155,11 +155,11 @@ def in_slot_order(pieces: Sequence[Piece]) -> list[tuple[Piece, int, Any]]:
     return sorted(entries, key=lambda entry: int(entry[0].slots[entry[1]]))
 
 
-def _stand_ins(spares: Iterable[Work], size: int, failures: list[Failure], shift: Shift) -> list[Piece]:
+def _stand_ins(spares: Iterable[Work], size: int, failures: list[Failure], task: Task) -> list[Piece]:
     """Other samples for a batch that has none left, so that this rank still takes the step."""
     pieces: list[Piece] = []
     for work in islice(spares, size + _MOST_BAD_SPARES):
-        piece = work._replace(slots=np.array([len(pieces)])).run(None, shift)
+        piece = work._replace(slots=np.array([len(pieces)])).run(None, task)
         failures += piece.failures
         pieces += [piece] if len(piece) else []
         if len(pieces) == size:

@@ -31,7 +31,9 @@ def collate(samples: Sequence[Any], name: Callable[[int], str], pool: Pool, path
         columns = enumerate(zip(*samples, strict=True))
         return like(first, (collate(column, name, pool, f"{path}[{i}]") for i, column in columns))
     if kind == "number":
-        return np.array(samples)
+        numbers = np.array(samples)
+        wide = numbers.dtype.kind not in "biu" and all(type(sample) is int for sample in samples)
+        return list(samples) if wide else numbers  # as floats, integers past int64 would lose digits
     if kind == "other":
         return list(samples)
     if str(getattr(first, "dtype", "")).startswith(("torch.bfloat", "torch.float8")):  # not in NumPy
@@ -72,7 +74,9 @@ def _require_same(traits: list[Any], says: str, name: Callable[[int], str], path
         return
     remedy = "Make them alike in a map before batch, or pass your own function as batch(collate=...)."
     if "shape" in says and path.endswith("['image']"):
-        remedy = "Give the images one size first, such as with .map(vision.Resize((224, 224)))."
+        remedy = (
+            "Give the images one size first, such as with .map(vision.Resize((224, 224))), and one number of channels."
+        )
     what = f"sample{path}" if path else "the sample"
     raise DataError(
         f"Cannot make a batch: {what} {says.format(traits[0])} in {name(0)}, "

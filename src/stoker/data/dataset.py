@@ -79,8 +79,10 @@ class Dataset:
                 raise UsageError(f"map needs an operator, not its class. Write {step.__name__}(...).")
             elif not callable(step):
                 raise UsageError(f"map takes functions and operators, one in each argument, not {step!r}.")
-        salt = self._recipe.next_salt()
-        return Dataset(self._recipe.then(*(Map(s, threadsafe, salt + n) for n, s in enumerate(steps))))
+        recipe = self._recipe
+        for step in steps:
+            recipe = recipe.then(Map(step, threadsafe, recipe.next_salt()))
+        return Dataset(recipe)
 
     def filter(self, keep: Callable[..., Any], /, *, threadsafe: bool = False) -> "Dataset":
         """The samples for which `keep` is true. The result is a stream: it has no length and no indexing."""

@@ -20,7 +20,7 @@ from stoker.data.sharding import Shard
 from stoker.data.skipping import Skipped
 from stoker.data.state import Position, describe_order, from_state, to_state
 from stoker.data.stream_plan import StreamPlan, plan_for
-from stoker.data.workers import Cancelled, Job, Prefetcher, Workers, holding_turn
+from stoker.data.workers import Cancelled, Job, Prefetcher, Workers
 from stoker.errors import UsageError
 from stoker.host.cores import available_cores
 from stoker.host.launcher import launched_rank
@@ -67,6 +67,7 @@ class Loader:
         self._recipe = data._recipe
         shard = _shard_for(self._recipe, rank, world_size, pad)
         self._plan = plan_for(self._recipe, shard, fuse=True)
+        self._world_size = shard.world_size
         self._order = describe_order(self._recipe, shard.world_size)
         self._skip = one_of("on_error", on_error, ["raise", "skip"]) == "skip"
         self._tensors: Tensors | None = None
@@ -77,10 +78,10 @@ class Loader:
         cores = available_cores()
         threads = cores if workers == "auto" else whole_number('workers, unless "auto",', workers, 0)
         self._times = LoaderTimes(threads, cores)
-        self._ledger, self._skipped = Ledger(), Skipped()
+        self._ledger, self._skipped = Ledger(), Skipped(shard.world_size)
         self._position = Position(whole_number("seed", seed))
         self._begun = False  # whether a loop has begun the epoch of `_position` and not reached its end
-        self._turn = 0  # counts loops, so that a superseded one can tell
+        self._loops = 0  # counts loops, so that a superseded one can tell
         self._running: _Running | None = None
 
     def __len__(self) -> int:
@@ -96,19 +97,19 @@ class Loader:
         if self._begun or (self._running and self._running.forked):
             self.close()
         self._begun = True
-        self._turn += 1
-        return self._epoch(self._turn)
+        self._loops += 1
+        return self._epoch(self._loops)
 
-    def _epoch(self, turn: int) -> Iterator[Any]:
+    def _epoch(self, loop: int) -> Iterator[Any]:
         finished = False
         try:
-            self._require_current(turn)
+            self._require_current(loop)
             last = asked = perf_counter()
             running = self._running = self._running or self._start()
             running.start()
             while (delivery := running.batches.get()) is not None:
                 if delivery.failures:
-                    self._skipped.add(delivery.failures, self._samples_at_stake())
+                    self._skipped.add(delivery.failures, self._position.epoch, self._samples_at_stake())
                 if not delivery.samples:
                     continue
                 ready = [running.take(delivery)]
@@ -119,12 +120,12 @@ class Loader:
                 del delivery
                 yield ready.pop()  # this frame keeps no reference, so the user's is the last
                 asked = perf_counter()
-                self._require_current(turn)
+                self._require_current(loop)
             finished = True
         except Cancelled:
             raise UsageError("The loader was closed while this loop was waiting for a batch.") from None
         finally:
-            if turn == self._turn:
+            if loop == self._loops:
                 if finished:
                     self._position, self._begun = (
                         Position(self._position.seed, self._position.epoch + 1),
@@ -133,8 +134,8 @@ class Loader:
                 if not finished or self._recipe.has_iterable:
                     self.close()
 
-    def _require_current(self, turn: int) -> None:
-        if turn != self._turn:
+    def _require_current(self, loop: int) -> None:
+        if loop != self._loops:
             raise UsageError(
                 "This iterator's epoch is over: the loader was closed, given a state or iterated again. "
                 "For two loops at once, make two loaders."
@@ -142,7 +143,7 @@ class Loader:
 
     def _start(self) -> "_Running":
         pool = Pool(self._tensors.allocate) if self._tensors else Pool()
-        workers = Workers(0 if holding_turn() else self._times.workers, self._ledger)
+        workers = Workers(self._times.workers, self._ledger)
         context = Context(workers, pool, self._skip, self._tensors.convert if self._tensors else None)
         # Starting an iterable may have effects, so that waits until its epoch is asked for.
         jobs = _jobs(self._plan, replace(self._position), context, one_epoch=self._recipe.has_iterable)
@@ -150,7 +151,8 @@ class Loader:
 
     def _samples_at_stake(self) -> int:
         if self._recipe.has_iterable:
-            return self._times.samples // (self._position.epoch + 1) + len(self._skipped.problems)
+            seen = self._times.samples // (self._position.epoch + 1) + len(self._skipped.problems)
+            return seen * self._world_size
         samples = self._recipe.around_batch()[0]
         return min(self._recipe.source_size, samples.source_size if samples.is_stream else length_of(samples))
 
@@ -163,7 +165,7 @@ class Loader:
 
         The workers, batch size and world size may differ from those at the time of saving.
         """
-        position = from_state(state, self._order)
+        position = from_state(state, self._order, self._recipe.is_stream)
         self.close()
         self._position, self._begun = position, False
 
@@ -173,7 +175,7 @@ class Loader:
 
     def close(self) -> None:
         """Stop the threads and free what was prefetched. A later loop starts them again."""
-        self._turn += 1
+        self._loops += 1
         running, self._running = self._running, None
         if running is not None:
             running.stop()

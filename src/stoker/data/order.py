@@ -83,14 +83,15 @@ class Located(NamedTuple):
 class Samples:
     """An unbatched recipe that can be read at any position. `later` steps follow its own."""
 
-    def __init__(self, recipe: Recipe, later: Sequence[Change], fuse: bool, salt: int = 0) -> None:
+    def __init__(self, recipe: Recipe, later: Sequence[Change], fuse: bool, salt: int = 0, part: str = "") -> None:
         changes = [*(step for step in recipe.steps if isinstance(step, Change)), *later]
         self._parts = [
-            Samples(part, changes, fuse, derive_key(salt, -2 - number)) for number, part in enumerate(recipe.parts)
+            Samples(each, changes, fuse, derive_key(salt, -2 - number), f" of part {number}{part}")
+            for number, each in enumerate(recipe.parts)
         ]
-        lengths = (part.length for part in self._parts)
+        lengths = (each.length for each in self._parts)
         self._starts = np.cumsum([0, *lengths])
-        self._leaf = (Program(changes, fuse), recipe.source) if isinstance(recipe.source, Source) else None
+        self._leaf = (Program(changes, fuse, part), recipe.source) if isinstance(recipe.source, Source) else None
         self._order = Order(length_of(Recipe(recipe.source)), recipe.steps, salt)
         self.length: int = self._order.length
 

@@ -1,5 +1,6 @@
 """A few samples of one batch on their way through the steps: the unit of work of every worker."""
 
+import errno
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -9,9 +10,11 @@ import numpy as np
 from stoker.data.clock import Clock
 from stoker.data.memory import BatchMemory
 from stoker.data.sources import Column, Source, value_at
-from stoker.data.workers import Shift
+from stoker.data.workers import Task
 from stoker.errors import DataError, SampleError, StorageError, UsageError
 from stoker.kernels.randomness import Indices, Keys
+
+_SYSTEM_FAULTS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.ESTALE, errno.ETIMEDOUT}
 
 
 class Rows(NamedTuple):
@@ -43,10 +46,11 @@ class Piece:
     needs whole samples, and gets them from `whole_samples`.
     """
 
-    def __init__(self, source: Source, indices: Indices, keys: Keys, slots: Indices, shift: Shift) -> None:
+    def __init__(self, source: Source, indices: Indices, keys: Keys, slots: Indices, task: Task) -> None:
         self.source, self.indices, self.keys, self.slots = source, indices, keys, slots
-        self.shift = shift
-        self.clock: Clock = shift.clock
+        self.task = task
+        self.clock: Clock = task.clock
+        self.part = ""
         self.samples: list[Any] | None = None
         self.table: dict[str, Rows] = {}
         self.failures: list[Failure] = []
@@ -56,13 +60,13 @@ class Piece:
         return len(self.slots)
 
     def name(self, i: int) -> str:
-        return self.source.name(int(self.indices[i]))
+        return self.source.name(int(self.indices[i])) + ("" if self.source.names_itself else self.part)
 
     def each(self, step: str, function: Callable[[int], Any]) -> list[Any]:
         """`function(i)` for each sample. One that fails gets None, and leaves at the next `sweep`."""
         results: list[Any] = [None] * len(self)
         for i in range(len(self)):
-            self.shift.check()
+            self.task.check()
             if i not in self._leaving:
                 try:
                     results[i] = function(i)
@@ -78,6 +82,10 @@ class Piece:
         problem = str(error)
         if not isinstance(error, DataError):
             problem = f"{step} raised {type(error).__name__}: {problem.rstrip('.')}."
+        if isinstance(error, NameError | ImportError):
+            raise UsageError(f"{self.name(i)}: {problem} Mend that function.") from error
+        if isinstance(error, ConnectionError) or (isinstance(error, OSError) and error.errno in _SYSTEM_FAULTS):
+            raise StorageError(f"{self.name(i)}: {problem} Check the disk, the network and the limits.") from error
         self.failures.append(Failure(int(self.slots[i]), self.name(i), problem, error))
         self.drop(i)
 

@@ -1,6 +1,5 @@
 """The stages that a piece goes through, made from a recipe's maps and filters."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -9,9 +8,10 @@ import numpy as np
 
 from stoker.data.memory import BatchMemory
 from stoker.data.piece import Piece, Rows, Stage
-from stoker.data.recipe import ENDLESS, Change, Filter, Map, Operator, Relabel
+from stoker.data.recipe import ENDLESS, Change, Filter, Map, Operator, Relabel, is_random
 from stoker.data.sources import Columns, Source
 from stoker.data.tree import like
+from stoker.data.workers import Guard
 from stoker.errors import UsageError
 
 # Small enough to share one batch among all cores, large enough that handing it out costs little.
@@ -22,8 +22,9 @@ _PIECE_BYTES = 4 << 20
 class Program:
     """With `fuse`, neighbouring operators become one stage. Without, each step runs on whole samples."""
 
-    def __init__(self, changes: Sequence[Change], fuse: bool) -> None:
-        self._fuse = fuse
+    def __init__(self, changes: Sequence[Change], fuse: bool, part: str = "") -> None:
+        """`part` says, for errors, which part of a concat this is."""
+        self._fuse, self.part = fuse, part
         self._stages: list[Stage] = []
         self._piece_sizes: dict[Source, int] = {}
         for join, group in groupby(changes, key=_join_of):
@@ -49,12 +50,12 @@ class Program:
         return self._piece_sizes[source]
 
     def run(self, piece: Piece, batch: BatchMemory | None) -> Piece:
-        source = piece.source
+        source, piece.part = piece.source, self.part
         if isinstance(source, Columns):
             piece.table = {field: Rows(column, piece.indices) for field, column in source.columns.items()}
         else:
             indices = piece.indices.tolist()
-            with piece.shift.turn(source.threadsafe):
+            with piece.task.turn(None if source.users_code is None else Guard.of(source.users_code)):
                 piece.samples = piece.each("reading", lambda i: source.read(indices[i]))
             piece.clock.lap("read", len(piece))
             piece.sweep()
@@ -92,6 +93,14 @@ def _copy_arrays(piece: Piece, batch: BatchMemory) -> None:
     piece.clock.lap("batch", 0)
 
 
+def _refuse_arrays(step: str, sample: dict[str, Any]) -> None:
+    if isinstance(sample.get("image"), np.ndarray):
+        raise UsageError(
+            f"{step} is a torchvision transform, and those fail on NumPy arrays or silently pass them through. "
+            "Use the operators of stoker.vision, each as an argument of map."
+        )
+
+
 class _Call:
     """A user's function, called for each sample."""
 
@@ -99,10 +108,9 @@ class _Call:
         assert callable(step.function)
         self._step, self._function = step, step.function
         self._name = f"{'filter' if isinstance(step, Filter) else 'map'}({name_of(step.function)})"
-        try:
-            self._wants_rng = "rng" in inspect.signature(step.function).parameters
-        except (TypeError, ValueError):  # many built-in functions have no signature
-            self._wants_rng = False
+        self._wants_rng = is_random(step.function)
+        self._guard = None if step.threadsafe else Guard.of(step.function)
+        self._is_torchvisions = any(c.__module__.startswith("torchvision.") for c in type(step.function).__mro__)
 
     def piece_size(self, columns: Mapping[str, Any]) -> None:
         return None
@@ -111,6 +119,8 @@ class _Call:
         samples = piece.whole_samples()
 
         def call(i: int) -> Any:
+            if self._is_torchvisions and isinstance(samples[i], dict):
+                _refuse_arrays(self._name, samples[i])
             if self._wants_rng:
                 rng = np.random.Generator(np.random.PCG64([int(piece.keys[i]), self._step.salt]))
                 result = self._function(samples[i], rng=rng)
@@ -124,7 +134,7 @@ class _Call:
                 raise UsageError(f"{self._name} returned None. Return the sample; to drop it, use filter.")
             return result
 
-        with piece.shift.turn(self._step.threadsafe):
+        with piece.task.turn(self._guard):
             piece.samples = piece.each(self._name, call)
         piece.clock.lap(self._name, len(piece))
 

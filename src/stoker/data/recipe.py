@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ ENDLESS = 2**62  # the length of `repeat()`
 class Operator(ABC):
     """A built-in step. It is data, so a run of operators can be planned as a whole."""
 
+    _is_random = False
+
     @staticmethod
     @abstractmethod
     def _fuse(chain: Sequence[tuple[Any, int]]) -> Stage:
@@ -31,11 +34,21 @@ class Operator(ABC):
         """Raise if the operator cannot be a step yet."""
 
 
+def is_random(function: Callable[..., Any] | Operator) -> bool:
+    """Whether it draws from the loader's randomness: a random operator, or a function that takes `rng`."""
+    if isinstance(function, Operator):
+        return function._is_random
+    try:
+        return "rng" in inspect.signature(function).parameters and "rng" not in getattr(function, "keywords", ())
+    except (TypeError, ValueError):  # many built-in functions have no signature
+        return False
+
+
 @dataclass(frozen=True)
 class Map:
     function: Callable[..., Any] | Operator
     threadsafe: bool
-    salt: int  # sets this step's random draws apart from every other step's
+    salt: int  # the number of random steps before it, which sets its draws apart from theirs
 
 
 @dataclass(frozen=True)
@@ -141,7 +154,8 @@ class Recipe:
         return sum(len(source) for source, _ in self.paths() if isinstance(source, Source))
 
     def next_salt(self) -> int:
-        return max(sum(isinstance(step, Map | Filter) for step in steps) for _, steps in self.paths())
+        changes = ([step for step in steps if isinstance(step, Map | Filter)] for _, steps in self.paths())
+        return max((steps[-1].salt + is_random(steps[-1].function) for steps in changes if steps), default=0)
 
     def around_batch(self) -> tuple[Recipe, Batch | None, tuple[Step, ...]]:
         """The samples, the batch that ranks share out, and the steps after it.

@@ -1,6 +1,7 @@
 """The account of bad samples under `on_error="skip"`."""
 
 import logging
+import math
 
 from stoker.data.piece import Failure
 from stoker.errors import SampleError
@@ -12,17 +13,31 @@ _ALLOWED_SHARE = 0.01
 class Skipped:
     """Reports each bad sample once, however many epochs meet it, and stops a run that has too many."""
 
-    def __init__(self) -> None:
+    def __init__(self, world_size: int) -> None:
         self.problems: dict[str, str] = {}
+        self._world_size = world_size
+        self._epoch, self._in_epoch = -1, set[str]()
 
-    def add(self, failures: list[Failure], out_of: int) -> None:
+    def add(self, failures: list[Failure], epoch: int, out_of: int) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._in_epoch = epoch, set()
+        # A rank sees a random share of the data. Three deviations keep bad luck from stopping a sound run.
+        in_share = _ALLOWED_SHARE * out_of / self._world_size
         for failure in failures:
             if failure.sample not in self.problems:
                 self.problems[failure.sample] = failure.problem
                 logging.getLogger("stoker").warning("Skipped %s: %s", failure.sample, failure.problem)
-            if len(self.problems) > max(_ALWAYS_ALLOWED, _ALLOWED_SHARE * out_of):
-                raise SampleError(
-                    f"{len(self.problems)} of {out_of:,} samples are bad, and skipping stops at "
-                    f"{_ALLOWED_SHARE:.0%}. Repair or remove them. "
-                    f"The latest was {failure.sample}: {failure.problem}"
-                ) from failure.cause
+            self._in_epoch.add(failure.sample)
+            for bad, allowed, among in (
+                (len(self.problems), _ALLOWED_SHARE * out_of, f"{out_of:,}"),
+                (
+                    len(self._in_epoch),
+                    in_share + 3 * math.sqrt(in_share),
+                    f"this rank's {out_of // self._world_size:,}",
+                ),
+            ):
+                if bad > max(_ALWAYS_ALLOWED, allowed):
+                    raise SampleError(
+                        f"{bad} of {among} samples are bad, and skipping stops at {_ALLOWED_SHARE:.0%}. "
+                        f"Repair or remove them. The latest was {failure.sample}: {failure.problem}"
+                    ) from failure.cause

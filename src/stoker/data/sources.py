@@ -32,7 +32,8 @@ def value_at(column: Column, index: int) -> Any:
 
 
 class Source(ABC):
-    threadsafe = True
+    users_code: object | None = None  # what `read` calls, if that may not be called from two threads at once
+    names_itself = False  # or else `name` gives only an index
     classes: Classes | None = None
 
     @abstractmethod
@@ -61,7 +62,7 @@ class Columns(Source):
     ) -> None:
         self.columns = dict(columns)
         self.classes = None if classes is None else tuple(classes)
-        self._namer = namer
+        self._namer, self.names_itself = namer, namer is not None
         lengths = {field: len(column) for field, column in columns.items()}
         if len(set(lengths.values())) != 1:
             raise UsageError(f"The fields must be equally long, but their lengths are {lengths}.")
@@ -88,7 +89,7 @@ class Indexed(Source):
     def __init__(self, items: Any, threadsafe: bool) -> None:
         self._items, self._length = items, len(items)
         self._stored = type(items) in (list, tuple, range, np.ndarray, np.memmap)
-        self.threadsafe = threadsafe or self._stored
+        self.users_code = None if threadsafe or self._stored else items
         self.classes = _classes_of(items)
 
     def __len__(self) -> int:
@@ -98,7 +99,7 @@ class Indexed(Source):
         # Steps often change a sample in place, and the next epoch must not see that.
         if isinstance(self._items, np.ndarray):
             return value_at(self._items, index)
-        return map_leaves(_copied, self._items[index]) if self._stored else _shell(self._items[index])
+        return copied(self._items[index]) if self._stored else _shell(self._items[index])
 
     def labels(self) -> Indices | None:
         items = self._items
@@ -114,6 +115,8 @@ class Indexed(Source):
 
 class Listed(Source):
     """Values that a stream has already produced, on their way through its remaining steps."""
+
+    names_itself = True
 
     def __init__(self, values: Sequence[Any], names: Sequence[str]) -> None:
         self._values, self._names = values, names
@@ -138,13 +141,14 @@ class _Copying:
         return len(self.values)
 
     def __getitem__(self, index: int) -> Any:
-        return map_leaves(_copied, self.values[index])
+        return copied(self.values[index])
 
 
 @dataclass(frozen=True)
 class Reiterable:
     items: Iterable[Any]
-    classes: Classes | None = None
+    threadsafe: bool
+    classes: Classes | None
 
 
 def wrap(items: Any, threadsafe: bool) -> Source | Reiterable:
@@ -152,7 +156,12 @@ def wrap(items: Any, threadsafe: bool) -> Source | Reiterable:
     kind = type(items).__name__
     if isinstance(items, str | bytes) or hasattr(items, "__fspath__"):
         raise UsageError(f"stoker.source takes samples, not a path. Use stoker.open({items!r}).")
+    if type(items) is tuple and len({getattr(item, "shape", ())[:1] for item in items}) == 1 < len(items):
+        kinds = {(tuple(item.shape), str(item.dtype)) for item in items if hasattr(item, "shape")}
+        if len(kinds) > 1:
+            raise UsageError('These arrays look like fields, not samples. Pass them as {"x": x, "y": y}.')
     if isinstance(items, Mapping):
+        items = {field: c.detach().cpu().numpy() if hasattr(c, "detach") else c for field, c in items.items()}
         if not items or not all(isinstance(column, np.ndarray | list) for column in items.values()):
             raise UsageError(
                 f"A {kind} given to stoker.source must map each field to an array or a list, but its keys "
@@ -166,7 +175,7 @@ def wrap(items: Any, threadsafe: bool) -> Source | Reiterable:
     if hasattr(items, "__len__") and hasattr(items, "__getitem__") and not streams:
         return Indexed(items, threadsafe)
     if hasattr(items, "__iter__") and not _runs_once(items):
-        return Reiterable(items, _classes_of(items))
+        return Reiterable(items, threadsafe, _classes_of(items))
     raise UsageError(
         f"stoker.source needs something that can be read again in every epoch, and a {kind} cannot. "
         "Pass a sequence, or an object whose __iter__ starts from the beginning."
@@ -178,8 +187,12 @@ def _runs_once(items: Any) -> bool:
     return hasattr(items, "__next__") and not hasattr(items.__iter__, "__code__")
 
 
-def _copied(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf.clone() if hasattr(leaf, "clone") else leaf
+def copied(sample: Any) -> Any:
+    """With containers, arrays and tensors of its own."""
+    return map_leaves(
+        lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf.clone() if hasattr(leaf, "clone") else leaf,
+        sample,
+    )
 
 
 def _shell(sample: Any) -> Any:

@@ -1,11 +1,12 @@
 """The stored form of a loader's position. `docs/stored-formats.md` describes it."""
 
 import copy
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.data.recipe import Batch, Change, Filter, Recipe, Select, Shuffle, Step, Take, Weighted
+from stoker.data.recipe import ENDLESS, Batch, Change, Filter, Recipe, Repeat, Select, Shuffle, Step, Take, Weighted
 from stoker.data.sources import Source
 from stoker.errors import UsageError
 
@@ -31,20 +32,22 @@ def describe_order(recipe: Recipe, world_size: int) -> str:
             shared = step is recipe.around_batch()[1]
             words.append(f"batch({step.size * (world_size if shared else 1)})")
         elif isinstance(step, Filter) or not isinstance(step, Change):
-            words.append(_word(step))
+            words.append(_word(step, recipe.is_stream))
     return ", ".join(words)
 
 
-def _word(step: Step) -> str:
+def _word(step: Step, stream: bool) -> str:
     match step:
         case Shuffle(block, buffer):
-            return f"shuffle({block}, {buffer})"
+            return f"shuffle({block}, {buffer})" if stream else f"shuffle({block})"
         case Select(indices):
-            return f"split({len(indices)})"
+            return f"split({len(indices)} #{zlib.crc32(indices.astype('<i8').data):08x})"
+        case Weighted(weights):
+            return f"sample(#{zlib.crc32(weights.astype('<f4').data):08x})"
         case Take(count):
             return f"take({count})"
-        case Weighted():
-            return "sample"
+        case Repeat(times):
+            return "repeat()" if times == ENDLESS else f"repeat({times})"
     return type(step).__name__.lower()
 
 
@@ -52,7 +55,7 @@ def to_state(position: Position, order: str) -> dict[str, Any]:
     return {"version": VERSION, "order": order, **copy.deepcopy(vars(position))}
 
 
-def from_state(state: Any, order: str) -> Position:
+def from_state(state: Any, order: str, stream: bool) -> Position:
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise UsageError(f"This loader state has version {version}, from a later Stoker. Upgrade to load it.")
@@ -60,7 +63,7 @@ def from_state(state: Any, order: str) -> Position:
         version != VERSION
         or not all(isinstance(state.get(name), int) for name in ("seed", "epoch"))
         or not isinstance(state.get("order"), str)
-        or not _is_cursor(state.get("cursor", "missing"))
+        or not (_is_cursor if stream else _is_slot)(state.get("cursor", "missing"))
     ):
         raise UsageError(f"This is not what Loader.state_dict() returns: {state!r:.200}. Pass that, unchanged.")
     if state["order"] != order:
@@ -69,6 +72,11 @@ def from_state(state: Any, order: str) -> Position:
             "Build the same data set again, or start without the state."
         )
     return Position(state["seed"], state["epoch"], copy.deepcopy(state["cursor"]))
+
+
+def _is_slot(value: Any) -> bool:
+    numbers = isinstance(value, list | tuple) and len(value) in (1, 2) and all(isinstance(n, int) for n in value)
+    return value is None or (numbers and min(value) >= 0)
 
 
 def _is_cursor(value: Any) -> bool:

@@ -71,27 +71,29 @@ def _moved(stream: Stream, step: Step) -> Stream:
     return stream
 
 
-def _stream_of(recipe: Recipe, later: Sequence[Change], fuse: bool) -> Stream:
+def _stream_of(recipe: Recipe, later: Sequence[Change], fuse: bool, part: str = "") -> Stream:
     """The recipe's elements as items, with the `later` steps still to do."""
     source, last = recipe.source, recipe.steps[-1] if recipe.steps else None
     earlier = Recipe(source, recipe.steps[:-1])
     if isinstance(last, Change) and not isinstance(last, Filter):
-        return _stream_of(earlier, (last, *later), fuse)
+        return _stream_of(earlier, (last, *later), fuse, part)
     if not (recipe.has_iterable or recipe.has(Batch) or recipe.follows(Take, Filter)):
         # A filter commutes with shuffling and repeating, so those still move indices alone.
         if not recipe.has(Filter):
-            return partial(streams.positions, Samples(recipe, later, fuse))
-        samples = Samples(recipe, (), fuse)
+            return partial(streams.positions, Samples(recipe, later, fuse, part=part))
+        samples = Samples(recipe, (), fuse, part=part)
         patience = 2 * recipe.source_size + 1000 if samples.length == ENDLESS else ENDLESS
         return partial(streams.sieve, partial(streams.positions, samples), Program(later, fuse), patience)
     if isinstance(last, Filter):
-        return partial(streams.sieve, _stream_of(earlier, (last,), fuse), Program(later, fuse), ENDLESS)
+        return partial(streams.sieve, _stream_of(earlier, (last,), fuse, part), Program(later, fuse), ENDLESS)
     if isinstance(last, Batch):
         plan = plan_for(recipe, Shard(pad=False), fuse)
         return partial(streams.batches, plan.assignments, Program(later, fuse))
     if last is not None:
-        return _moved(_stream_of(earlier, later, fuse), last)
+        return _moved(_stream_of(earlier, later, fuse, part), last)
     if isinstance(source, Reiterable):
-        return partial(streams.records, source.items, Program(later, fuse))
+        return partial(streams.records, source, Program(later, fuse, part))
     assert isinstance(source, Joined)
-    return partial(streams.chain, [_stream_of(part, later, fuse) for part in source.parts])
+    return partial(
+        streams.chain, [_stream_of(each, later, fuse, f" of part {n}{part}") for n, each in enumerate(source.parts)]
+    )

@@ -15,14 +15,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from stoker.data.batching import Assignment, Context, Work, in_slot_order
-from stoker.data.clock import Clock
 from stoker.data.indexed_plan import sample_keys
 from stoker.data.order import Samples
 from stoker.data.piece import Failure
 from stoker.data.program import Program
 from stoker.data.recipe import ENDLESS
-from stoker.data.sources import Listed, Source
-from stoker.data.workers import Job
+from stoker.data.sources import Listed, Reiterable, Source, copied
+from stoker.data.workers import Guard, Job, Task
 from stoker.errors import SampleError, StokerError, UsageError
 from stoker.kernels import randomness
 from stoker.kernels.randomness import derive_key
@@ -87,25 +86,26 @@ def positions(samples: Samples, key: int, cursor: Any, run: Run) -> Pairs:
             yield items[slot], start + slot + 1
 
 
-def records(iterable: Iterable[Any], program: Program, key: int, cursor: Any, run: Run) -> Pairs:
+def records(source: Reiterable, program: Program, key: int, cursor: Any, run: Run) -> Pairs:
     """An iterable cannot seek, so resuming reads past the earlier records, without running any step."""
-    number, workers = 0, run.context.workers
-    try:
-        clock = Clock()
-        for value in iterable:
-            workers.watch()
-            clock.lap("iterate", 1)
-            workers.ledger.add(clock)
-            if number >= (cursor or 0):
-                name = f"item {number} of the {type(iterable).__name__}"
-                yield Item(program, derive_key(key, -2, number), value=value, name=name), number + 1
-            number, clock = number + 1, Clock()
-    except StokerError:
-        raise
-    except Exception as error:
-        raise SampleError(
-            f"Item {number} of the {type(iterable).__name__}: iterating raised {type(error).__name__}: {error}"
-        ) from error
+    workers, guard = run.context.workers, None if source.threadsafe else Guard.of(source.items)
+    values = (copied(value) for items in [source.items] for value in items)  # it may refill one buffer
+    for number in count():
+        task, name = Task(workers), f"item {number} of the {type(source.items).__name__}{program.part}"
+        task.check()
+        try:
+            with task.turn(guard):
+                value = next(values)
+        except StopIteration:
+            return
+        except StokerError:
+            raise
+        except Exception as error:
+            raise SampleError(f"{name}: iterating raised {type(error).__name__}: {error}") from error
+        task.clock.lap("iterate", 1)
+        workers.ledger.add(task.clock)
+        if number >= (cursor or 0):
+            yield Item(program, derive_key(key, -2, number), value=value, name=name), number + 1
 
 
 def _ahead(jobs: Iterator[tuple[Job[Any], T]], run: Run) -> Iterator[tuple[Any, T]]:

@@ -39,7 +39,7 @@ def weighted(recipe: Recipe, weights: Any) -> Recipe:
     if isinstance(weights, str):
         if weights != "balanced":
             raise UsageError(f'sample takes a weight for each sample, or "balanced", not {weights!r}.')
-        labels = _labels(recipe)
+        labels = labels_of(recipe)
         if labels is None:
             raise UsageError(
                 'sample("balanced") needs labels that are known without reading the samples, and this '
@@ -70,7 +70,7 @@ def split(recipe: Recipe, fraction: float, seed: int) -> tuple[Recipe, Recipe]:
     order = Order(length_of(Recipe(source)), base.steps, salt=0)
     keys = np.full(order.length, derive_key(seed, -5), np.uint64)
     indices, _ = order.trace(np.arange(order.length), keys)
-    labels = _labels(Recipe(source))
+    labels = labels_of(Recipe(source))
     strata = np.zeros(len(indices), np.int64) if labels is None else labels[indices]
     held = _stratified(strata, derive_each(keys, indices), fraction)
     shuffles = [step for _, steps in base.paths() for step in steps if isinstance(step, Shuffle)]
@@ -140,12 +140,12 @@ def _unshuffled(recipe: Recipe) -> Recipe:
     return Recipe(source, tuple(step for step in recipe.steps if not isinstance(step, Shuffle)))
 
 
-def _labels(recipe: Recipe) -> Indices | None:
+def labels_of(recipe: Recipe) -> Indices | None:
     """The label at each position of a recipe that has no random order, as its sources know them."""
     if isinstance(recipe.source, Source):
         labels = recipe.source.labels()
     else:
-        known = [labels for part in recipe.parts if (labels := _labels(part)) is not None]
+        known = [labels for part in recipe.parts if (labels := labels_of(part)) is not None]
         labels = np.concatenate(known) if len(known) == len(recipe.parts) else None
     if labels is None:
         return None

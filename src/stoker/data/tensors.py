@@ -12,7 +12,7 @@ from stoker.errors import MissingExtraError, UsageError
 try:
     import torch
 except ModuleNotFoundError as error:
-    raise MissingExtraError("Giving tensors", "PyTorch", "train") from error
+    raise MissingExtraError.of("Giving tensors", "PyTorch", "train") from error
 
 
 def usable_device(name: Any) -> torch.device:

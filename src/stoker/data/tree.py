@@ -27,5 +27,14 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
-def size_in_bytes(tree: Any) -> int:
-    return sum(len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8) for leaf in leaves(tree))
+def size_in_bytes(tree: Any, depth: int = 2) -> int:
+    """Looks into objects too, since a user's `collate` may return one."""
+    size = 0
+    for leaf in leaves(tree):
+        if isinstance(leaf, str | bytes):
+            size += len(leaf)
+        elif isinstance(own := getattr(leaf, "nbytes", None), int):
+            size += own
+        else:
+            size += size_in_bytes(getattr(leaf, "__dict__", ()), depth - 1) + 8 if depth else 8
+    return size

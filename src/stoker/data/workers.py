@@ -1,14 +1,16 @@
 """All of the loader's concurrency: the threads that run tasks, and the one that keeps them supplied."""
 
 import contextlib
+import inspect
 import logging
 import os
 import queue
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from stoker.data.clock import Clock, Ledger
 from stoker.errors import StokerError
@@ -24,65 +26,63 @@ class Cancelled(BaseException):
     """Unwinds a task whose result is no longer wanted. Not an Exception, so it is no bad sample."""
 
 
-class _Turns:
-    """One lock for all code that is not declared thread-safe.
+class Guard:
+    """Lets one call at a time into a user's function or source, whichever loader makes it.
 
-    It is shared by every loader, because a validation loader often calls the same function, or reads the
-    same file handle, as the training loader that is prefetching beside it.
+    A validation loader often calls the same function, or reads the same file handle, as the training
+    loader that is prefetching beside it.
     """
 
-    def __init__(self) -> None:
-        self.reset()
+    _known: ClassVar["weakref.WeakValueDictionary[int, Guard]"] = weakref.WeakValueDictionary()
 
-    def reset(self) -> None:
+    def __init__(self, guarded: object) -> None:
+        self._guarded = guarded  # keeps its id from being reused
         self.lock = threading.RLock()
-        self.holder: int | None = None
+
+    @classmethod
+    def of(cls, code: object) -> "Guard":
+        code = getattr(code, "func", code)  # functools.partial
+        code = code.__self__ if inspect.ismethod(code) else code
+        return cls._known.setdefault(id(code), cls(code))
+
+    @classmethod
+    def reset_all(cls) -> None:
+        for guard in list(cls._known.values()):
+            guard.lock = threading.RLock()
 
 
-_turns = _Turns()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_turns.reset)
+    os.register_at_fork(after_in_child=Guard.reset_all)
 
 
-def holding_turn() -> bool:
-    """Whether the caller is a user's step. Threads that it started would wait for its turn for ever."""
-    return _turns.holder == threading.get_ident()
+class Task:
+    """What a task has while it runs: a clock, word of whether to stop, and its turn at users' code."""
 
-
-class Shift:
-    """What a task has while it runs: a clock, and word of whether to stop."""
-
-    def __init__(self, stopping: threading.Event) -> None:
+    def __init__(self, workers: "Workers") -> None:
         self.clock = Clock()
-        self._stopping = stopping
+        self._workers = workers
 
     def check(self) -> None:
-        if self._stopping.is_set():
+        if self._workers.stopping.is_set():
             raise Cancelled
 
     @contextlib.contextmanager
-    def turn(self, threadsafe: bool) -> Iterator[None]:
-        if threadsafe or holding_turn():
+    def turn(self, guard: Guard | None) -> Iterator[None]:
+        """Exclude this loader's other guarded code, which may share state with it. None is thread-safe."""
+        with contextlib.ExitStack() as held:
+            for lock in (self._workers.users_code, guard.lock) if guard else ():
+                if not lock.acquire(blocking=False):
+                    while not lock.acquire(timeout=_WATCH_S):
+                        self.check()
+                    self.clock.lap(TAKING_TURNS, 0)
+                held.callback(lock.release)
             yield
-            return
-        lock = _turns.lock
-        if not lock.acquire(blocking=False):
-            while not (lock := _turns.lock).acquire(timeout=_WATCH_S):
-                self.check()
-            self.clock.lap(TAKING_TURNS, 0)
-        try:
-            _turns.holder = threading.get_ident()
-            yield
-        finally:
-            if lock is _turns.lock:
-                _turns.holder = None
-            lock.release()
 
 
 class Job(Generic[T]):
     """Tasks that may run in any order; whichever ends last calls `finish` with all results, in order."""
 
-    def __init__(self, tasks: Sequence[Callable[[Shift], Any]], finish: Callable[[list[Any], Shift], T]) -> None:
+    def __init__(self, tasks: Sequence[Callable[[Task], Any]], finish: Callable[[list[Any], Task], T]) -> None:
         self.task_count = len(tasks)
         self._tasks, self._finish = tasks, finish
         self._results: list[Any] = [None] * len(tasks)
@@ -91,9 +91,9 @@ class Job(Generic[T]):
         self._lock = threading.Lock()
         self.done = threading.Event()
 
-    def run(self, number: int, shift: Shift, ledger: Ledger) -> None:
+    def run(self, number: int, task: Task, ledger: Ledger) -> None:
         try:
-            self._results[number] = self._tasks[number](shift)
+            self._results[number] = self._tasks[number](task)
         except BaseException as error:
             self._errors[number] = error
         with self._lock:
@@ -101,10 +101,10 @@ class Job(Generic[T]):
             last = self._left == 0
         if last and not self._errors:
             try:
-                self._value = self._finish(self._results, shift)
+                self._value = self._finish(self._results, task)
             except BaseException as error:
                 self._errors[number] = error
-        ledger.add(shift.clock)
+        ledger.add(task.clock)
         if last:
             del self._tasks, self._finish, self._results  # they hold the batch, which is now the user's
             self.done.set()
@@ -125,6 +125,7 @@ class Workers:
     def __init__(self, count: int, ledger: Ledger) -> None:
         self.count, self.ledger = count, ledger
         self.stopping = threading.Event()
+        self.users_code = threading.RLock()
         self._tasks: queue.SimpleQueue[tuple[Job[Any], int] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._process = os.getpid()
@@ -140,9 +141,9 @@ class Workers:
         self._spawn("feeder", feed)
 
     def _work(self) -> None:
-        while (task := self._tasks.get()) is not None and not self.stopping.is_set():
-            task[0].run(task[1], Shift(self.stopping), self.ledger)
-            del task
+        while (entry := self._tasks.get()) is not None and not self.stopping.is_set():
+            entry[0].run(entry[1], Task(self), self.ledger)
+            del entry
 
     def submit(self, job: Job[T]) -> Job[T]:
         for number in range(job.task_count if self.count else 0):
@@ -151,7 +152,7 @@ class Workers:
 
     def wait(self, job: Job[T]) -> T:
         for number in range(0 if self.count else job.task_count):
-            job.run(number, Shift(self.stopping), self.ledger)
+            job.run(number, Task(self), self.ledger)
             if job.failed:  # perhaps by Ctrl-C, which must not wait for the other tasks
                 return job.value()
         while not job.done.wait(_WATCH_S):
@@ -185,8 +186,6 @@ class Workers:
                     thread.name,
                     _SHUTDOWN_S,
                 )
-                if _turns.holder == thread.ident:  # a call that hangs must not block every later loader
-                    _turns.reset()
 
 
 class Sized(Protocol):

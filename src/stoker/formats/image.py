@@ -11,12 +11,12 @@ from PIL import Image
 
 from stoker.formats import exif, pillow
 from stoker.formats.pillow import Pixels
-from stoker.kernels.jpeg import survey
+from stoker.kernels.jpeg import walk_markers
 
 MODES = {"RGB": 3, "L": 1, "RGBA": 4}
 _CHROMA_MARGIN = 2  # subsampled colour is interpolated from the rows below
 # For each EXIF orientation: whether to swap the axes, then the step along each.
-_TURNS = {
+_ORIENTATIONS = {
     2: (False, 1, -1),
     3: (False, -1, -1),
     4: (False, -1, 1),
@@ -50,15 +50,17 @@ class _Jpeg(Picture):
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, data: bytes, decoding: Decoding, height: int, width: int, height_at: int, turn: int) -> None:
+    def __init__(
+        self, data: bytes, decoding: Decoding, height: int, width: int, height_at: int, orientation: int
+    ) -> None:
         self._data, self._decoding, self._height_at = data, decoding, height_at
-        self._turn = _TURNS.get(turn)
-        size = (width, height) if self._turn and self._turn[0] else (height, width)
+        self._reorder = _ORIENTATIONS.get(orientation)
+        size = (width, height) if self._reorder and self._reorder[0] else (height, width)
         self.shape = (*size, MODES[self._decoding.mode])
 
     def pixels(self, rows: int | None = None) -> Pixels:
         data: bytes | bytearray = self._data
-        if rows is not None and rows + _CHROMA_MARGIN < self.shape[0] and not self._turn:
+        if rows is not None and rows + _CHROMA_MARGIN < self.shape[0] and not self._reorder:
             # Told of a lower height, the decoder stops there, and only warns of the bytes left over.
             data = bytearray(data)
             data[self._height_at : self._height_at + 2] = (rows + _CHROMA_MARGIN).to_bytes(2)
@@ -67,9 +69,9 @@ class _Jpeg(Picture):
             pixels: Pixels = simplejpeg.decode_jpeg(data, "GRAY" if mode == "L" else mode, strict=False)
         except ValueError:
             return pillow.decode(self._data, mode, self._decoding.exif)
-        if not self._turn:
+        if not self._reorder:
             return pixels
-        swap, down, across = self._turn
+        swap, down, across = self._reorder
         # As whole pixels, NumPy moves three bytes at a time instead of one.
         whole = pixels.view(f"V{pixels.shape[2]}")[..., 0]
         return np.ascontiguousarray((whole.T if swap else whole)[::down, ::across]).view(np.uint8).reshape(self.shape)
@@ -77,12 +79,12 @@ class _Jpeg(Picture):
 
 def open_picture(data: bytes, decoding: Decoding) -> Picture:
     """Recognises the format by content. Ordinary JPEGs are decoded later; all else now, by Pillow."""
-    height, width, components, height_at, notes_start, notes_end = survey(np.frombuffer(data, np.uint8))
+    height, width, components, height_at, notes_start, notes_end = walk_markers(np.frombuffer(data, np.uint8))
     ordinary = components == 1 or (components == 3 and decoding.mode != "L")
     if ordinary and 0 < height * width <= (Image.MAX_IMAGE_PIXELS or height * width):
-        turn = exif.orientation(data[notes_start:notes_end]) if notes_end and decoding.exif else 1
-        if turn is not None:
-            return _Jpeg(data, decoding, height, width, height_at, turn)
+        orientation = exif.orientation(data[notes_start:notes_end]) if notes_end and decoding.exif else 1
+        if orientation is not None:
+            return _Jpeg(data, decoding, height, width, height_at, orientation)
     return Picture(pillow.decode(data, decoding.mode, decoding.exif))
 
 

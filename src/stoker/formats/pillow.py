@@ -51,8 +51,10 @@ def to_pixels(image: Image.Image, mode: str) -> Pixels:
         values = np.asarray(image)
         if image.mode == "F":  # floats carry no scale: 0 to 1 and 0 to 255 are both usual
             levels = np.nan_to_num(values) * (255 if np.nanmax(values) <= 1 else 1) + 0.5
-        else:
-            levels = values >> (8 if values.max() < 1 << 16 else 23)
+        elif image.mode != "I" or image.format in ("PNG", "PPM"):
+            levels = values >> 8
+        else:  # nor do 32-bit integers
+            levels = values >> (0 if values.max() < 1 << 8 else 8 if values.max() < 1 << 16 else 23)
         image = Image.fromarray(np.clip(levels, 0, 255).astype(np.uint8))
     if image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")  # Pillow warns at any other conversion

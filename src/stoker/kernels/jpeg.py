@@ -42,7 +42,7 @@ def _skip_scan(data: Bytes, at: int) -> int:
 
 
 @kernel
-def survey(data: Bytes) -> tuple[int, int, int, int, int, int]:
+def walk_markers(data: Bytes) -> tuple[int, int, int, int, int, int]:
     """Height, width, components, the offset of the height field, and the span of the APP1 segments.
 
     The height is 0 unless the file is an ordinary 8-bit JPEG that is whole up to its end marker.

@@ -1,6 +1,7 @@
 """Images and labels that are held as arrays, whichever file they came from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,18 +20,24 @@ def image_columns(
     labels: NDArray[Any] | None,
     classes: Sequence[str] | None = None,
     namer: Callable[[int], str] | None = None,
+    other_splits: Iterable[NDArray[Any]] = (),
 ) -> Columns:
-    columns = {"image": _as_images(where, images)}
+    """`other_splits` is read only if the images are not uint8, so that all splits are converted alike."""
+    columns = {"image": _as_images(where, images, other_splits)}
     if labels is not None:
         if labels.shape[:1] != images.shape[:1]:
             raise DataError(
                 f"{where} has {len(images):,} images, but labels of shape {labels.shape}. They must pair up."
             )
         columns["label"], classes = _as_labels(where, labels, classes)
-    return Columns(columns, classes, namer or (lambda index: f"image {index} of {where}"))
+    return Columns(columns, classes, namer or partial(_name, where))
 
 
-def _as_images(where: str, images: NDArray[Any]) -> NDArray[Any]:
+def _name(where: str, index: int) -> str:
+    return f"image {index} of {where}"
+
+
+def _as_images(where: str, images: NDArray[Any], other_splits: Iterable[NDArray[Any]]) -> NDArray[Any]:
     """uint8 N x H x W x C if that loses nothing; otherwise float32 N x C x H x W, like normalised images."""
     if images.ndim not in (3, 4) or images.dtype.kind not in "biuf" or not images.size:
         raise DataError(
@@ -42,14 +49,20 @@ def _as_images(where: str, images: NDArray[Any]) -> NDArray[Any]:
     elif images.shape[1] <= _MOST_CHANNELS < images.shape[3]:
         images = images.transpose(0, 2, 3, 1)
     if images.dtype != np.uint8:
-        low, high = images.min(), images.max()
-        scale = 255 if images.dtype.kind in "bf" and high <= 1 else 1
-        levels = images * np.float32(scale) if low >= 0 and high <= 255 else None
-        # Half precision holds k / 255 only to 0.06 grey levels.
-        if levels is None or np.abs(levels - np.rint(levels)).max() > (0.07 if images.itemsize == 2 else 1e-3):
+        alike = [images, *(each for each in other_splits if each.dtype.kind == images.dtype.kind and each.size)]
+        scale = 255 if images.dtype.kind in "bf" and all(each.max() <= 1 for each in alike) else 1
+        if not all(_holds_grey_levels(each, scale) for each in alike):
             return np.ascontiguousarray(images.transpose(0, 3, 1, 2), np.float32)
-        images = np.rint(levels)
+        images = np.rint(images * np.float32(scale))
     return np.ascontiguousarray(images, np.uint8)
+
+
+def _holds_grey_levels(images: NDArray[Any], scale: int) -> bool:
+    if not (images.min() >= 0 and images.max() <= 255):
+        return False
+    levels = images * np.float32(scale)
+    # Half precision holds k / 255 only to 0.06 grey levels.
+    return bool(np.abs(levels - np.rint(levels)).max() <= (0.07 if images.itemsize == 2 else 1e-3))
 
 
 def _as_labels(

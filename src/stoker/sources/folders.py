@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,13 +13,11 @@ from stoker.errors import DataError
 from stoker.formats.image import Decoding, EncodedImages
 from stoker.sources.class_names import declared_class_count, label_map
 from stoker.sources.collection import Collection, split_named
+from stoker.sources.folder_layout import class_folders, holds_images, is_image, may_be_split, split_folders, undoubled
 from stoker.storage.files import FileList, entries, printable, read_bytes, walk
 
-_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in "jpg jpeg jpe jfif mpo png apng bmp dib gif tif tiff webp avif ppm pgm pbm pnm "  # noqa: SIM905
-    "jp2 j2k jpx tga pcx qoi ico psd sgi dds heic heif".split()
-)
+_LOG = logging.getLogger("stoker")
+_NO_CLASS = {"images", "image", "imgs", "data", "unknown", "unlabeled", "unlabelled", "test", "val"}
 
 
 class ImageFiles(EncodedImages):
@@ -33,28 +31,29 @@ class ImageFiles(EncodedImages):
         return read_bytes(self.files[index])
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
-
-
 def find_classes(path: Path, decoding: Decoding) -> Collection | None:
     """`class/image` or `split/class/image`."""
     if not path.is_dir():
         return None
-    if splits := _split_folders(path):
-        return _collection(path, splits, splits.values(), decoding)
-    if not _class_folders(path):
+    if splits := split_folders(path):
+        for name in entries(path)[0]:
+            if path / name not in splits.values() and holds_images(path / name):
+                _LOG.warning("%s is no train, val or test folder, so its images are left out.", printable(path / name))
+        return _collection(path, splits, splits, decoding)
+    if not class_folders(path):
         return None
     # One split, opened by itself, keeps the labels that it has beside the others.
-    siblings = _split_folders(path.parent).values() if split_named(path.name) else []
-    return _collection(path.parent if siblings else path, {"train": path}, [path, *siblings], decoding, path)
+    siblings = split_folders(path.parent) if may_be_split(path.name) else {}
+    if path not in siblings.values():
+        return _collection(path, {"train": path}, {"train": path}, decoding)
+    return _collection(path.parent, {"train": path}, siblings, decoding, shown=path)
 
 
 def find_unlabelled(path: Path, decoding: Decoding) -> Collection | None:
     """Every image under a folder, whatever the folders beneath it are called."""
     if not path.is_dir():
         return from_files([path], decoding) if is_image(path.name) else None
-    if not _holds_images(path):
+    if not holds_images(path):
         return None
     return Collection(printable(path), {"train": partial(_unlabelled, path, decoding)})
 
@@ -72,62 +71,28 @@ def from_files(paths: Sequence[Path], decoding: Decoding, labelled: bool = True)
     return Collection(printable(paths[0]), {"train": lambda: Columns(columns, classes, files.name)})
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
-    if not os.access(root, os.R_OK):
-        return {}
-    names = entries(root)[0]
-    splits: dict[str, Path] = {}
-    for name in names:
-        if (split := split_named(name)) and _holds_images(root / name):
-            if split in splits:
-                raise DataError(
-                    f"{printable(root)} has both {splits[split].name} and {name} as its {split} split. "
-                    "Rename one, or open the one that you want."
-                )
-            splits[split] = root / name
-    # "train" is also a vehicle: among other folders of images, one such name makes no split.
-    if len(splits) == 1 and not _class_folders(next(iter(splits.values()))):
-        others = (root / name for name in names if not split_named(name))
-        return {} if any(map(_holds_images, others)) else splits
-    return splits
-
-
-def _class_folders(folder: Path) -> list[str]:
-    """Every subfolder, as in torchvision, provided that some image lies in one."""
-    names = entries(folder)[0]
-    return names if any(_holds_images(folder / name) for name in names) else []
-
-
-def _holds_images(folder: Path, depth: int = 16) -> bool:
-    folders, files = entries(folder)
-    if any(map(is_image, files)):
-        return True
-    real = folder.resolve()
-    below = (folder / name for name in folders if not real.is_relative_to((folder / name).resolve()))
-    return depth > 0 and any(_holds_images(each, depth - 1) for each in below)
-
-
 def _collection(
-    root: Path,
-    splits: dict[str, Path],
-    labelling: Iterable[Path],
-    decoding: Decoding,
-    shown: Path | None = None,
+    root: Path, splits: dict[str, Path], labelling: dict[str, Path], decoding: Decoding, shown: Path | None = None
 ) -> Collection:
-    names = {name for folder in labelling for name in _class_folders(_unwrapped(folder))}
-    declared = declared_class_count(root) or (declared_class_count(shown) if shown else None)
-    classes, label_of = label_map(names, declared) if names else ((), {})
-    loaders = {
-        split: partial(_labelled, _unwrapped(folder), classes, label_of, decoding) for split, folder in splits.items()
+    """`labelling` has every split that contributes classes; `splits` those that can be opened."""
+    folders = {undoubled(folder): class_folders(undoubled(folder)) for folder in labelling.values()}
+    known = folders[undoubled(labelling["train"])] if "train" in labelling else []
+    # Where Cat is a training class, a validation folder named cat is the same class.
+    spelling = {name.casefold(): name for name in known} | {name: name for name in known}
+    class_of = {
+        name: spelling.get(name, spelling.get(name.casefold(), name)) for names in folders.values() for name in names
     }
+    for folder, names in folders.items():
+        if known and len(names) == 1 and class_of[names[0]] not in known and names[0].lower() in _NO_CLASS:
+            folders[folder] = []
+    classes = {class_of[name] for names in folders.values() for name in names}
+    declared = declared_class_count(root) or (declared_class_count(shown) if shown else None)
+    class_names, label_of = label_map(classes, declared) if classes else ([], {})
+    loaders = {}
+    for split, folder in splits.items():
+        labels = {name: label_of[class_of[name]] for name in folders[undoubled(folder)]}
+        loaders[split] = partial(_labelled, undoubled(folder), class_names, labels, decoding)
     return Collection(printable(shown or root), dict(loaders))
-
-
-def _unwrapped(folder: Path) -> Path:
-    """Unpacking an archive often leaves `train/train/`."""
-    folders, files = entries(folder)
-    doubled = folders == [folder.name] and split_named(folder.name) and not any(map(is_image, files))
-    return folder / folder.name if doubled else folder
 
 
 def _append_images(files: FileList, top: str) -> None:
@@ -138,11 +103,10 @@ def _append_images(files: FileList, top: str) -> None:
 
 
 def _labelled(folder: Path, classes: Sequence[str], label_of: dict[str, int], decoding: Decoding) -> Columns:
-    names = _class_folders(folder)
-    if not names:
+    if not label_of:
         return _unlabelled(folder, decoding)
     files, ends = FileList(str(folder)), []
-    names = sorted(names, key=label_of.__getitem__)
+    names = sorted(label_of, key=label_of.__getitem__)
     for name in names:
         _append_images(files, str(folder / name))
         ends.append(len(files))
@@ -153,7 +117,7 @@ def _labelled(folder: Path, classes: Sequence[str], label_of: dict[str, int], de
             f'{len(files):,} in subfolders. Move each into its class folder, or use format="images" for no labels.'
         )
     if loose:
-        logging.getLogger("stoker").warning(
+        _LOG.warning(
             "%s: %d image(s) lie in no class folder and are left out, such as %s.",
             *(printable(folder), len(loose), printable(loose[0])),
         )

@@ -35,8 +35,9 @@ def find(path: Path, decoding: Decoding) -> Collection | None:
         return None
     labels = {split: _read(found) for split, file in images.items() if (found := _labels_beside(file))}
     classes = classes_of(list(labels.values()))
-    splits = {split: partial(_load, file, labels.get(split), classes) for split, file in images.items()}
-    return Collection(printable(path), dict(splits))
+    return Collection(
+        printable(path), {split: partial(_load, images, split, labels.get(split), classes) for split in images}
+    )
 
 
 def _candidates(folder: Path) -> list[Path]:
@@ -67,5 +68,7 @@ def _read(path: Path) -> NDArray[Any]:
         return idx.read(file)
 
 
-def _load(images: Path, labels: NDArray[Any] | None, classes: list[str] | None) -> Columns:
-    return image_columns(printable(images), _read(images), labels, classes if labels is not None else None)
+def _load(images: dict[str, Path], split: str, labels: NDArray[Any] | None, classes: list[str] | None) -> Columns:
+    others = (_read(path) for name, path in images.items() if name != split)
+    classes = classes if labels is not None else None
+    return image_columns(printable(images[split]), _read(images[split]), labels, classes, other_splits=others)

@@ -86,14 +86,21 @@ def _collection(path: Path, members: dict[str, tuple[Path, dict[str, str]]]) -> 
                 classes = archive[key].astype(str).ravel().tolist()
     if classes is None or any(each.dtype.kind in "US" for each in labels.values()):
         classes = classes_of(list(labels.values()))
-    splits = {
-        split: partial(_load, file, keys["images"], labels.get(split), classes)
-        for split, (file, keys) in members.items()
-    }
-    return Collection(printable(path), dict(splits))
+    images = {split: (file, keys["images"]) for split, (file, keys) in members.items()}
+    return Collection(
+        printable(path), {split: partial(_load, images, split, labels.get(split), classes) for split in images}
+    )
 
 
-def _load(path: Path, key: str, labels: NDArray[Any] | None, classes: list[str] | None) -> Columns:
+def _read(path: Path, key: str) -> Any:
     with _opened(path) as archive:
-        images = archive[key]
-    return image_columns(f"{printable(path)}[{key}]", images, labels, classes if labels is not None else None)
+        return archive[key]
+
+
+def _load(
+    images: dict[str, tuple[Path, str]], split: str, labels: NDArray[Any] | None, classes: list[str] | None
+) -> Columns:
+    path, key = images[split]
+    others = (_read(*member) for name, member in images.items() if name != split)
+    classes = classes if labels is not None else None
+    return image_columns(f"{printable(path)}[{key}]", _read(path, key), labels, classes, other_splits=others)

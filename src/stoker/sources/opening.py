@@ -16,14 +16,15 @@ from stoker.errors import DataError, MissingError, UsageError
 from stoker.formats.image import MODES, Decoding
 from stoker.sources import cifar, folders, idx, named, npz
 from stoker.sources.collection import SPLITS, Collection, split_named
+from stoker.sources.folder_layout import is_image
 from stoker.storage.files import entries, printable
 
 Location = str | os.PathLike[str]
 _FORMATS: dict[str, Callable[[Path, Decoding], Collection | None]] = {
     "cifar": cifar.find,
     "idx": idx.find,
-    "npz": npz.find,
     "folder": folders.find_classes,
+    "npz": npz.find,
     "images": folders.find_unlabelled,
 }
 _MOST_WRAPPERS = 4
@@ -65,6 +66,8 @@ def splits_of(found: list[Collection]) -> list[str]:
 def open_split(found: list[Collection], split: str | None) -> Dataset:
     available = splits_of(found)
     split = split or available[0]
+    if split not in available and len(found) == 1 and split_named(os.path.basename(found[0].location)) == split:
+        split = available[0]  # the folder is that split
     if split not in available:
         raise UsageError(
             f"{found[0].location} has no {split} split, only {' and '.join(available)}. "
@@ -103,7 +106,7 @@ def find(path: Location | Iterable[Location], format: str | None, decoding: Deco
         paths, by_pattern = _expand(location)
         before = len(found) + len(images)
         for each in paths:
-            if format in (None, "images", "folder") and folders.is_image(each.name) and not each.is_dir():
+            if format in (None, "images", "folder") and is_image(each.name) and not each.is_dir():
                 images.append(each)
             elif collection := _recognise(each, format, decoding):
                 found.append(collection)
@@ -142,26 +145,26 @@ def _recognise(path: Path, format: str | None, decoding: Decoding) -> Collection
     if not (path.is_dir() or path.is_file()):
         return None
     if format != "images":
-        path = _unwrapped(path)
+        path = _inside_wrappers(path)
     finders = [_FORMATS[format]] if format else _FORMATS.values()
     return next(filter(None, (finder(path, decoding) for finder in finders)), None)
 
 
-def _unwrapped(path: Path) -> Path:
+def _inside_wrappers(path: Path) -> Path:
     """Step into a folder's only subfolder, as unpacking leaves it, unless that is a class or a split."""
     for _ in range(_MOST_WRAPPERS):
         below, files = entries(path) if path.is_dir() else ([], [])
         if len(below) != 1 or split_named(below[0]) or any(map(_may_be_data, files)):
             break
         inner_folders, inner_files = entries(path / below[0])
-        if any(map(folders.is_image, inner_files)) and len(inner_folders) < 2:
+        if any(map(is_image, inner_files)) and len(inner_folders) < 2:
             break
         path = path / below[0]
     return path
 
 
 def _may_be_data(name: str) -> bool:
-    return folders.is_image(name) or bool(re.search(r"\.npz$|\.bin$|ubyte|_batch|^param\.json$", name.lower()))
+    return is_image(name) or bool(re.search(r"\.npz$|\.bin$|ubyte|_batch|^param\.json$", name.lower()))
 
 
 def _why_not(path: Path, format: str | None) -> str:

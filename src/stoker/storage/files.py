@@ -9,7 +9,16 @@ from pathlib import Path
 
 from stoker.errors import DataError, StorageError
 
-_CLUTTER = {"__macosx", "__pycache__", "$recycle.bin", "@eadir", "lost+found", "system volume information"}
+_CLUTTER = {
+    "__macosx",
+    "__pycache__",
+    "$recycle.bin",
+    "@eadir",
+    "lost+found",
+    "system volume information",
+    "thumbs.db",
+    "desktop.ini",
+}
 # These say that something is wrong with one file. Any other fault is the disk's or the process's.
 _FILE_FAULTS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EPERM}
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)

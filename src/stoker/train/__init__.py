@@ -5,7 +5,7 @@ from stoker.errors import MissingExtraError
 try:
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
-    raise MissingExtraError("Training", "PyTorch", "train") from error
+    raise MissingExtraError.of("Training", "PyTorch", "train") from error
 
 from stoker.train.model_file import load_model
 

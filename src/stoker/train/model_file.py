@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,13 @@ def described_in(content: Mapping[str, Any], path: Path) -> tuple[Architecture, 
         return None
     if content["version"] > VERSION:
         raise DataError(f"{path} has version {content['version']}, from a later Stoker. Upgrade to load it.")
-    return Architecture(**content["architecture"]), Preprocessing(**content["preprocessing"])
+    return _from_known_keys(Architecture, content["architecture"]), _from_known_keys(
+        Preprocessing, content["preprocessing"]
+    )
+
+
+def _from_known_keys(kind: Any, values: Mapping[str, Any]) -> Any:
+    return kind(**{field.name: values[field.name] for field in fields(kind)})
 
 
 def load_model(run: str | os.PathLike[str], *, model: nn.Module | None = None) -> TrainedModel:
@@ -59,7 +65,7 @@ def load_model(run: str | os.PathLike[str], *, model: nn.Module | None = None) -
     The result has `.model`, `.classes`, `.preprocessing` (operators for `Dataset.map`) and `.mode` (for
     `stoker.open`). A file never chooses code to run, so a `module:callable` model is passed in as `model`.
     """
-    path = Path(run) / "model.pt" if Path(run).is_dir() else Path(run)
+    path = Path(run)
     content = read_weights(path)
     described = described_in(content, path)
     if described is None:

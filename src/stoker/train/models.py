@@ -37,7 +37,7 @@ def library(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise MissingExtraError("This model", name.split(".")[0], "train") from error
+        raise MissingExtraError.of("This model", name.split(".")[0], "train") from error
 
 
 def check_name(name: str) -> None:
@@ -142,10 +142,15 @@ def _users_model(wanted: Architecture) -> nn.Module:
     return model
 
 
-def head_of(model: nn.Module) -> str | None:
-    """The name of the layer that scores the classes: the last linear or convolutional one."""
-    layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    return layers[-1] if layers else None
+def head_of(model: nn.Module, wanted: Architecture) -> str | None:
+    """The name of the layer that scores the classes: the linear or convolutional one that runs last."""
+    layers = {layer: name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+    ran = list(layers.values())  # if none of them runs, the one defined last
+    hooks = [layer.register_forward_hook(lambda layer, *_: ran.append(layers[layer])) for layer in layers]
+    misfit(model, wanted)
+    for hook in hooks:
+        hook.remove()
+    return ran[-1] if ran else None
 
 
 def has_batch_norm(model: nn.Module) -> bool:
@@ -154,13 +159,18 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 def misfit(model: nn.Module, wanted: Architecture) -> str | None:
     """Why the model cannot turn such images into one score for each class, if it cannot."""
-    try:
-        with torch.no_grad():
-            scores = model.eval()(torch.zeros(2, wanted.channels, *wanted.size))
-    except Exception as error:
-        return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
-    if not torch.is_tensor(scores):
-        return f"it returns a {type(scores).__name__}, not a tensor of scores"
-    if scores.shape != (2, wanted.classes):
-        return f"for 2 images it returns shape {tuple(scores.shape)}, not (2, {wanted.classes})"
+    images = torch.linspace(-1, 1, 2 * wanted.channels * math.prod(wanted.size)).view(2, wanted.channels, *wanted.size)
+    for training in (True, False):
+        for layer in model.train(training).modules():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.eval()  # its statistics must not learn from these images
+        try:
+            with torch.no_grad():
+                scores = model(images)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+        if not torch.is_tensor(scores):
+            return f"it returns a {type(scores).__name__}, not a tensor of scores"
+        if scores.shape != (2, wanted.classes):
+            return f"for 2 images it returns shape {tuple(scores.shape)}, not (2, {wanted.classes})"
     return None

@@ -20,7 +20,7 @@ def make_optimizer(model: nn.Module, settings: Settings) -> optim.Optimizer:
     assert lr is not None
     assert decay is not None
     if settings.optimizer == "sgd":
-        return optim.SGD(model.parameters(), lr=lr, momentum=settings.momentum, weight_decay=decay)
+        return optim.SGD(model.parameters(), lr=lr, momentum=settings.momentum or 0, weight_decay=decay)
     kind = optim.AdamW if settings.optimizer == "adamw" else optim.Adam
     return kind(model.parameters(), lr=lr, weight_decay=decay)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from stoker import vision
 
-Step = tuple[str, dict[str, Any]]  # an operator of `stoker.vision` and its arguments
+Call = tuple[str, dict[str, Any]]  # an operator of `stoker.vision` and its arguments
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class Preprocessing:
         resize = self.resize and round(side * self.resize / min(self.size))
         return Preprocessing((side, side), resize, self.interpolation, self.mean, self.std)
 
-    def steps(self, augment: str = "none", to_rgb: bool = False, fitted: bool = False) -> list[Step]:
+    def steps(self, augment: str = "none", to_rgb: bool = False, fitted: bool = False) -> list[Call]:
         """`fitted` says that the images are known to have the right size already."""
         size, how = list(self.size), {"interpolation": self.interpolation}
-        steps: list[Step] = []
+        steps: list[Call] = []
         if augment == "resized-crop":
             steps += [("RandomResizedCrop", {"size": size, "scale": [0.25, 1.0], **how})]
         elif self.resize:
@@ -39,11 +39,11 @@ class Preprocessing:
         return [*steps, ("Normalize", {"mean": self.mean, "std": self.std})]
 
 
-def operators(steps: list[Step]) -> list[Any]:
+def operators(steps: list[Call]) -> list[Any]:
     return [getattr(vision, name)(**arguments) for name, arguments in steps]
 
 
-def describe(steps: list[Step]) -> str:
+def describe(steps: list[Call]) -> str:
     def call(name: str, arguments: dict[str, Any]) -> str:
         shown = {key: value for key, value in arguments.items() if value != "bilinear"}
         return f"{name}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"

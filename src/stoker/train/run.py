@@ -22,10 +22,10 @@ from stoker.train import run_folder
 from stoker.train.loop import evaluate, train_epoch
 from stoker.train.model_file import save_model
 from stoker.train.optimizers import make_optimizer, make_schedule
-from stoker.train.preprocessing import Step, describe, operators
+from stoker.train.preprocessing import Call, describe, operators
 from stoker.train.progress import EpochProgress
-from stoker.train.recipe import Recipe, prepare
 from stoker.train.settings import Settings
+from stoker.train.setup import Setup, prepare
 
 METRICS_VERSION = 1
 
@@ -37,15 +37,15 @@ def train(settings: Settings, began_ns: int) -> None:
         run_folder.check_free(settings.out)
     # PyTorch counts the host's cores, and crawls in a container that has fewer.
     torch.set_num_threads(min(torch.get_num_threads(), available_cores()))
-    recipe = prepare(settings)
+    setup = prepare(settings)
     folder = run_folder.create(settings.out, settings.data[0])
-    _introduce(recipe, folder)
-    recorder = Recorder(folder, began_ns, role="trainer", device=str(recipe.device))
+    _introduce(setup, folder)
+    recorder = Recorder(folder, began_ns, role="trainer", device=str(setup.device))
     epochs: list[dict[str, Any]] = []
     try:
-        _fit(recipe, folder, recorder, epochs)
+        _fit(setup, folder, recorder, epochs)
     except torch.cuda.OutOfMemoryError as error:
-        raise UsageError(f"{recipe.device} ran out of memory. Lower --batch-size or --image-size.") from error
+        raise UsageError(f"{setup.device} ran out of memory. Lower --batch-size or --image-size.") from error
     except StorageError:
         raise
     except OSError as error:
@@ -57,8 +57,8 @@ def train(settings: Settings, began_ns: int) -> None:
             recorder.path.unlink(missing_ok=True)
 
 
-def _loader(recipe: Recipe, data: Dataset, steps: list[Step], pad: bool) -> Loader:
-    settings = recipe.settings
+def _loader(setup: Setup, data: Dataset, steps: list[Call], pad: bool) -> Loader:
+    settings = setup.settings
     assert settings.batch_size is not None
     data = data.map(*operators(steps))
     # The first use ever of a kernel compiles it. That is start-up, and must not pass for slow data.
@@ -68,21 +68,21 @@ def _loader(recipe: Recipe, data: Dataset, steps: list[Step], pad: bool) -> Load
         data.batch(settings.batch_size),
         seed=settings.seed,
         workers="auto" if settings.workers is None else settings.workers,
-        device=recipe.device,
+        device=setup.device,
         on_error=settings.on_error,
         pad=pad,
     )
 
 
-def _fit(recipe: Recipe, folder: Path, recorder: Recorder, epochs: list[dict[str, Any]]) -> None:
-    settings, device = recipe.settings, recipe.device
-    model = recipe.model.to(device)
-    if not recipe.architecture.is_users:  # faster convolutions; a user's model may rely on `view`
+def _fit(setup: Setup, folder: Path, recorder: Recorder, epochs: list[dict[str, Any]]) -> None:
+    settings, device = setup.settings, setup.device
+    model = setup.model.to(device)
+    if not setup.architecture.is_users:  # faster convolutions; a user's model may rely on `view`
         model.to(memory_format=torch.channels_last)
     optimizer = make_optimizer(model, settings)
     with (
-        _loader(recipe, recipe.splits.train.shuffle(), recipe.train_steps, pad=True) as training,
-        _loader(recipe, recipe.splits.val, recipe.val_steps, pad=False) as validation,
+        _loader(setup, setup.splits.train.shuffle(), setup.train_steps, pad=True) as training,
+        _loader(setup, setup.splits.val, setup.val_steps, pad=False) as validation,
     ):
         schedule = make_schedule(optimizer, settings.schedule, settings.epochs * len(training))
         for epoch in range(1, settings.epochs + 1):
@@ -105,9 +105,9 @@ def _fit(recipe: Recipe, folder: Path, recorder: Recorder, epochs: list[dict[str
             if not all(map(math.isfinite, metrics.values())):
                 raise UsageError(f"The loss stopped being finite in epoch {epoch}. Lower --lr from {settings.lr:g}.")
             recorder.enter("checkpoint")
-            save_model(folder / "model.pt", model, recipe.architecture, recipe.splits.classes, recipe.preprocessing)
+            save_model(folder / "model.pt", model, setup.architecture, setup.splits.classes, setup.preprocessing)
             epochs.append(metrics)
-            write_json(folder / "metrics.json", _metrics(recipe, epochs))
+            write_json(folder / "metrics.json", _metrics(setup, epochs))
             recorder.enter("other")
             hidden = max(0.0, times_of(training).wait_s - waited_before - progress.waited_s)
             recorder.write("epoch", **metrics, hidden_wait_s=hidden)
@@ -120,34 +120,35 @@ def _fit(recipe: Recipe, folder: Path, recorder: Recorder, epochs: list[dict[str
             )
 
 
-def _metrics(recipe: Recipe, epochs: list[dict[str, Any]]) -> dict[str, Any]:
-    settings = {key: str(v) if isinstance(v, Path) else v for key, v in asdict(recipe.settings).items()}
+def _metrics(setup: Setup, epochs: list[dict[str, Any]]) -> dict[str, Any]:
+    settings = {key: str(v) if isinstance(v, Path) else v for key, v in asdict(setup.settings).items()}
     return {
         "version": METRICS_VERSION,
         "epochs": epochs,
-        "train_samples": len(recipe.splits.train),
-        "val_samples": len(recipe.splits.val),
-        "validation": recipe.splits.val_origin,
+        "train_samples": len(setup.splits.train),
+        "val_samples": len(setup.splits.val),
+        "validation": setup.splits.val_origin,
         "settings": settings,
-        "train_steps": recipe.train_steps,
-        "val_steps": recipe.val_steps,
+        "train_steps": setup.train_steps,
+        "val_steps": setup.val_steps,
     }
 
 
-def _introduce(recipe: Recipe, folder: Path) -> None:
-    settings, seen, splits, architecture = recipe.settings, recipe.survey, recipe.splits, recipe.architecture
+def _introduce(setup: Setup, folder: Path) -> None:
+    settings, seen, splits, architecture = setup.settings, setup.survey, setup.splits, setup.architecture
     size = f"{seen.size[0]} x {seen.size[1]}" if seen.size else f"mixed sizes (about {seen.short_side} px)"
     start = "pretrained" if settings.pretrained else f"from {settings.weights}" if settings.weights else None
-    parameters = sum(parameter.numel() for parameter in recipe.model.parameters())
+    parameters = sum(parameter.numel() for parameter in setup.model.parameters())
     momentum = f", momentum {settings.momentum:g}" if settings.optimizer == "sgd" else ""
     lines = {
         "training": f"{len(splits.train):,} images of {size} in {len(splits.classes):,} classes, shuffled",
+        "classes": ", ".join(splits.classes[:12]) + ", ..." * (len(splits.classes) > 12),
         "validation": f"{len(splits.val):,} images: {splits.val_origin}",
         "model": f"{architecture.name}, {f'{start} with a new head' if start else 'from scratch'}, "
-        f"{parameters:,} parameters, on {recipe.device}",
+        f"{parameters:,} parameters, on {setup.device}",
         "input": f"{architecture.channels} channel(s), image size {architecture.size[0]} x {architecture.size[1]}",
-        "augmentation": f"{settings.augment}: {describe(recipe.train_steps[:-1])}".removesuffix(": "),
-        "normalisation": f"mean {recipe.preprocessing.mean}, std {recipe.preprocessing.std}",
+        "augmentation": f"{settings.augment}: {describe(setup.train_steps[:-1])}".removesuffix(": "),
+        "normalisation": f"mean {setup.preprocessing.mean}, std {setup.preprocessing.std}",
         "optimizer": f"{settings.optimizer}, rate {settings.lr:g} ({settings.schedule}){momentum}, weight decay "
         f"{settings.weight_decay:g}, batch {settings.batch_size}, {settings.epochs} epoch(s), seed {settings.seed}",
         "run folder": str(folder),

@@ -20,7 +20,7 @@ class Settings:
     batch_size: int | None
     optimizer: str
     lr: float | None
-    momentum: float
+    momentum: float | None
     weight_decay: float | None
     schedule: str
     seed: int

@@ -1,11 +1,18 @@
 """Which samples to train on and which to validate on. They are never the same."""
 
+import functools
+import logging
+import os
 from dataclasses import dataclass
+
+import numpy as np
 
 from stoker.data.dataset import Dataset, concat
 from stoker.data.sources import Columns
+from stoker.data.subsets import labels_of
 from stoker.errors import DataError, UsageError
 from stoker.formats.image import Decoding
+from stoker.sources.collection import split_named
 from stoker.sources.opening import find, open_split, splits_of
 
 _HELD_OUT = 0.1
@@ -21,17 +28,25 @@ class Splits:
 
 def choose_splits(data: list[str], val: list[str], format: str | None, decoding: Decoding) -> Splits:
     found = find(data, format, decoding)
+    for collection in found if len(found) > 1 and not val else ():
+        if split_named(os.path.basename(collection.location)) in ("val", "test"):
+            raise UsageError(
+                f"{collection.location} would be trained on. Give the folder above it as DATA, or give it as --val."
+            )
     available = splits_of(found)
     train = open_split(found, available[0])
     classes = _require_classes(train, found[0].location)
     if len(classes) < 2:
         raise DataError(f"{found[0].location} has only the class {classes[0]!r}. Training needs at least two.")
+    if len(found) > 1 and (twice := _first_repeated(sources_of(train))):
+        raise UsageError(f"DATA includes {twice} twice, so it could be trained and validated on. Give it once.")
     if val:
-        return Splits(train, _given_validation(val, format, decoding, train), classes, f"from {', '.join(val)}")
+        return _checked(train, _given_validation(val, decoding, train), f"from {', '.join(val)}")
     for split in available[1:]:
         if (candidate := open_split(found, split)).classes is not None:
-            origin = "the val split" if split == "val" else "the test split, as there is no val split"
-            return Splits(train, candidate, classes, origin)
+            return _checked(
+                train, candidate, "the val split" if split == "val" else "the test split, as there is no val split"
+            )
     if len(train) < 4:
         raise DataError(f"{found[0].location} has {len(train)} samples, too few to hold any out. Add more.")
     # The seed is fixed, so that runs with different seeds are measured on the same samples.
@@ -39,14 +54,47 @@ def choose_splits(data: list[str], val: list[str], format: str | None, decoding:
     return Splits(train, held_out, classes, "held out of the training data, as there is no labelled val or test split")
 
 
-def _sources(data: Dataset) -> list[Columns]:
+def _checked(train: Dataset, val: Dataset, origin: str) -> Splits:
+    classes = train.classes or []
+    trained, validated = (set(np.asarray(labels_of(data._recipe)).tolist()) for data in (train, val))
+    untaught = sorted(validated - trained)
+    if len(untaught) == len(validated):
+        raise DataError(
+            f"No class of the validation data, such as {classes[untaught[0]]!r}, has a training image. "
+            "Give both the same class names, or other data as --val."
+        )
+    if untaught:
+        logging.getLogger("stoker").warning("The validation class %r has no training image.", classes[untaught[0]])
+    arrays = [source.columns["image"] for data in (train, val) for source in sources_of(data)]
+    if len({getattr(images, "dtype", np.uint8) == np.uint8 for images in arrays}) > 1:
+        raise DataError("Some of the images are grey levels and others floats of another scale. Save all alike.")
+    return Splits(train, val, classes, origin)
+
+
+def _first_repeated(sources: list[Columns]) -> str | None:
+    """A sample that two of the sources hold, under whatever path."""
+    resolve = functools.cache(os.path.realpath)
+    seen: set[int] = set()
+    for source in sources:
+        own = set()
+        for name in map(source.name, range(len(source))):
+            before, slash, path = name.partition(os.sep)
+            folder, file = os.path.split(slash + path)
+            own.add(identity := hash((before, resolve(folder), file)))
+            if identity in seen:
+                return name
+        seen |= own
+    return None
+
+
+def sources_of(data: Dataset) -> list[Columns]:
     return [source for source, _ in data._recipe.paths() if isinstance(source, Columns)]
 
 
 def _require_classes(data: Dataset, location: str) -> list[str]:
-    if any("label" not in source.columns for source in _sources(data)):
-        raise DataError(f"{location} has no labels. Put its images in one subfolder for each class.")
-    for source in _sources(data):
+    if any("label" not in source.columns for source in sources_of(data)):
+        raise DataError(f"{location} has no labels. Give a folder that has one subfolder of images for each class.")
+    for source in sources_of(data):
         labels = source.labels()
         if labels is None or source.classes is None or labels.min() < 0:
             odd = 0 if labels is None else int(labels.argmin())
@@ -58,16 +106,14 @@ def _require_classes(data: Dataset, location: str) -> list[str]:
     return data.classes
 
 
-def _given_validation(locations: list[str], format: str | None, decoding: Decoding, train: Dataset) -> Dataset:
-    found = find(locations, format, decoding)
+def _given_validation(locations: list[str], decoding: Decoding, train: Dataset) -> Dataset:
+    found = find(locations, None, decoding)
     val = open_split(found, next((split for split in splits_of(found) if split != "train"), "train"))
     if unknown := sorted(set(_require_classes(val, found[0].location)) - set(train.classes or ())):
         raise DataError(
             f"{found[0].location} has the class {unknown[0]!r}, which the training data lacks. "
             "Give both the same class names."
         )
-    names = {source.name(index) for source in _sources(val) for index in range(len(source))}
-    for source in _sources(train):
-        if shared := next(filter(names.__contains__, map(source.name, range(len(source)))), None):
-            raise UsageError(f"--val includes training data, such as {shared}. Give other data, or leave --val out.")
+    if shared := _first_repeated([*sources_of(val), *sources_of(train)]):
+        raise UsageError(f"--val includes training data, such as {shared}. Give other data, or leave --val out.")
     return concat([train.take(0), val])  # for the training data's labels

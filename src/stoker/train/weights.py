@@ -52,12 +52,13 @@ def pretrained(wanted: Architecture) -> nn.Module:
             f"Could not get the weights of {name}: {reason}. Check the network, or pass --weights FILE."
         ) from error
     model = build(wanted)
-    load_body(model, state, f"The weights of {name}")
+    load_body(model, wanted, state, f"The weights of {name}")
     return model
 
 
 def read_weights(path: Path) -> dict[str, Any]:
     """What the file holds, read without running any code in it."""
+    path = path / "model.pt" if path.is_dir() else path
     if not path.is_file():
         raise MissingError(f"The weights file {path} does not exist. Check the path.")
     try:
@@ -84,10 +85,12 @@ def state_in(content: Mapping[str, Any]) -> dict[str, Any]:
     return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): value for name, value in state.items()}
 
 
-def load_body(model: nn.Module, state: Mapping[str, Any], origin: str) -> None:
+def load_body(model: nn.Module, wanted: Architecture, state: Mapping[str, Any], origin: str) -> None:
     """Load every tensor but the head's. Anything else that is missing would train from noise unnoticed."""
-    head = head_of(model)
+    head = head_of(model, wanted)
     body = {name: value for name, value in model.state_dict().items() if name.rpartition(".")[0] != head}
+    if not body.keys() & state.keys():  # Lightning puts the name of an attribute before each
+        state = {name.partition(".")[2]: value for name, value in state.items()}
     for name, value in body.items():
         found = state.get(name)
         if found is None and name.endswith("num_batches_tracked"):  # older checkpoints lack it
@@ -96,7 +99,7 @@ def load_body(model: nn.Module, state: Mapping[str, Any], origin: str) -> None:
             has = f"has shape {tuple(found.shape)}" if torch.is_tensor(found) else "is missing"
             raise DataError(
                 f"{origin} does not fit this model: {name} {has}, and the model needs {tuple(value.shape)}. "
-                "Name the matching architecture with --model."
+                "Give the --model and --image-size that it was trained with."
             )
     # A deeper model of the same family has every tensor of a shallower one, and more.
     blocks = {name.split(".")[0] for name in body}

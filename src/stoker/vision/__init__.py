@@ -29,3 +29,11 @@ __all__ = [
     "Resize",
     "ZCAWhitening",
 ]
+
+
+def __getattr__(name: str) -> object:
+    hints = {
+        "ToTensor": "Normalize does its work; Normalize(0, 1) only converts",
+        "Compose": "pass each operator as an argument of map",
+    }
+    raise AttributeError(f"stoker.vision has no {name}: {hints.get(name, 'it has ' + ', '.join(__all__))}.")

@@ -80,7 +80,7 @@ class RandomAffine(ImageOperator):
             (a mirror image, edge pixel included) or "wrap".
     """
 
-    _moves_pixels = True
+    _moves_pixels = _is_random = True
 
     def __init__(
         self,

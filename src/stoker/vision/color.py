@@ -56,6 +56,8 @@ class ColorJitter(ImageOperator):
     Each argument is a (least, most) pair, or a spread around no change: 1 for the factors, 0 for the hue.
     """
 
+    _is_random = True
+
     def __init__(self, brightness: Amount = 0, contrast: Amount = 0, saturation: Amount = 0, hue: Amount = 0) -> None:
         factors = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
         ranges = [_range(name, amount, 1, 0, math.inf) for name, amount in factors.items()]

@@ -70,14 +70,16 @@ class Fused:
     def _check_fields(self, piece: Piece) -> None:
         for i, sample in enumerate(piece.samples or [{}]):
             if not isinstance(sample, Mapping) or not ("image" in sample or "image" in piece.table):
-                fields = [*sample, *piece.table] if isinstance(sample, Mapping) else None
-                held = f"has the fields {fields}" if fields else f"is a {type(sample).__name__}"
+                names = [*sample, *piece.table] if isinstance(sample, Mapping) else None
+                held = f"has the fields {names}" if names else f"is a {type(sample).__name__}"
                 raise UsageError(
                     f'{self._name} acts on a sample\'s "image", but {piece.name(i)} {held}. Make it such a dict '
                     'first, as with .map(lambda s: {"image": s[0], "label": s[1]}).'
                 )
-            for field in (*sample, *piece.table) if self._mover else ():
-                if str(field).lower() in _TIED_TO_PIXELS:
+            if self._mover:
+                arrays = {name: c[0] if isinstance(c, np.ndarray) else None for name, (c, _) in piece.table.items()}
+                fields = {**sample, **arrays}
+                if field := _tied_to_pixels(fields):
                     raise UsageError(
                         f"{self._mover} would move the image of {piece.name(i)} but not its {field!r}. "
                         "Move both in a function of your own, or drop the field first."
@@ -121,7 +123,7 @@ class Fused:
             out = _destination(batch, forms[-1], piece.slots[members])
             first = _destination(None, form, members) if self._tail else out
             for n, i in enumerate(members.tolist()):
-                piece.shift.check()
+                piece.task.check()
                 try:
                     pixels = pictures[i].pixels(numbers[i][0][w.SOURCE_END])
                     if decoding:
@@ -142,6 +144,19 @@ class Fused:
             for i, row in zip(members.tolist(), out.rows.tolist(), strict=True):
                 results[i] = out.array[row]
         piece.set_field("image", results)
+
+
+def _tied_to_pixels(fields: Mapping[Any, Any]) -> str | None:
+    """The name of a field that describes places in the image, if there is one."""
+    size = getattr(fields.get("image"), "shape", ())[:2]
+    for name, value in fields.items():
+        is_map_of_labels = name == "label" and len(size) == 2 and tuple(getattr(value, "shape", ())[:2]) == size
+        if str(name).lower() in _TIED_TO_PIXELS or is_map_of_labels:
+            return str(name)
+        inner = value[0] if isinstance(value, list) and value else value  # COCO lists its annotations
+        if isinstance(inner, Mapping) and (found := _tied_to_pixels(inner)):
+            return found
+    return None
 
 
 def as_image(value: Any) -> Any:

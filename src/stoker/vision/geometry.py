@@ -85,7 +85,7 @@ class RandomCrop(ImageOperator):
     `padding_mode` is "constant", "edge", "reflect" or "symmetric".
     """
 
-    _moves_pixels = True
+    _moves_pixels = _is_random = True
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class RandomCrop(ImageOperator):
 class RandomResizedCrop(ImageOperator):
     """A crop with a random share of the area (`scale`) and aspect ratio (`ratio`), resized to `size`."""
 
-    _moves_pixels = True
+    _moves_pixels = _is_random = True
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class RandomResizedCrop(ImageOperator):
 
 
 class _RandomFlip(ImageOperator):
-    _moves_pixels = True
+    _moves_pixels = _is_random = True
     _axis: int
 
     def __init__(self, p: float = 0.5) -> None:

@@ -67,8 +67,9 @@ class Normalize(ImageOperator):
         self._arguments = {"mean": mean, "std": std}
 
     def _add_to(self, chain: Chain, salt: int) -> None:
+        largest_mean = float(self._mean.max())
         if self._mean.ndim == self._std.ndim == 1:
-            chain.scale(Scaling(tuple(self._mean.tolist()), tuple(self._std.tolist())))
+            chain.scale(Scaling(tuple(self._mean.tolist()), tuple(self._std.tolist()), largest_mean))
         else:
-            chain.scale(UNIT_SCALE)
+            chain.scale(UNIT_SCALE._replace(largest_mean=largest_mean))
             chain.add(_PerPixel(self._mean, self._std))

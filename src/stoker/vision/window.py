@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import DataError
+from stoker.errors import DataError, UsageError
 from stoker.kernels import window as w
 from stoker.kernels.gather import gather
 from stoker.kernels.pixels import CONSTANT, flat_input, layout_of
@@ -33,6 +33,7 @@ class Scaling(NamedTuple):
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    largest_mean: float = 0.0  # of the operator, which may subtract a mean image in a later pass
 
 
 @functools.lru_cache(maxsize=64)
@@ -43,6 +44,10 @@ def _constants(
     filler = fill_for(fill, channels, planar)
     if scaling is None:
         return np.zeros((channels, 2), np.float32), None, filler
+    if scaling.largest_mean > 2 and not planar:
+        raise UsageError(
+            f"Normalize's mean reaches {scaling.largest_mean:g}, but its scale is 0 to 1. Divide it, and std, by 255."
+        )
     mean = per_channel("Normalize's mean", scaling.mean, channels)
     std = per_channel("Normalize's std", scaling.std, channels)
     normal = np.stack([1 / (std if planar else 255 * std), -mean / std], axis=1).astype(np.float32)

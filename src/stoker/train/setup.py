@@ -9,16 +9,15 @@ import torch
 from torch import nn
 
 from stoker.data.dataset import Dataset
-from stoker.data.sources import Columns
 from stoker.data.tensors import usable_device
 from stoker.errors import UsageError
 from stoker.formats.image import Decoding
 from stoker.train import models, weights
 from stoker.train.model_file import described_in
 from stoker.train.models import Architecture
-from stoker.train.preprocessing import Preprocessing, Step
+from stoker.train.preprocessing import Call, Preprocessing
 from stoker.train.settings import Settings
-from stoker.train.splits import Splits, choose_splits
+from stoker.train.splits import Splits, choose_splits, sources_of
 from stoker.train.survey import Survey, survey
 from stoker.vision.passes import Form
 
@@ -28,20 +27,24 @@ _FEWEST_STEPS = 16  # in an epoch, so that small data sets still get enough upda
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Setup:
     settings: Settings  # with the model, augmentation, batch size, rate and decay filled in
     splits: Splits
     survey: Survey
     architecture: Architecture
     model: nn.Module
     preprocessing: Preprocessing
-    train_steps: list[Step]
-    val_steps: list[Step]
+    train_steps: list[Call]
+    val_steps: list[Call]
     device: torch.device
 
 
-def prepare(settings: Settings) -> Recipe:
+def prepare(settings: Settings) -> Setup:
     device = usable_device(settings.device or _best_device())
+    if device.type == "meta":
+        raise UsageError("The meta device holds no values, so nothing can be trained on it. Choose another.")
+    if settings.momentum is not None and settings.optimizer != "sgd":
+        raise UsageError(f"--momentum is for sgd, and the optimizer is {settings.optimizer}. Add --optimizer sgd.")
     if settings.pretrained and settings.weights:
         raise UsageError("--pretrained and --weights each give the starting weights. Choose one.")
     content = weights.read_weights(settings.weights) if settings.weights else None
@@ -56,6 +59,8 @@ def prepare(settings: Settings) -> Recipe:
     decoding = Decoding("L" if channels == 1 else "RGB")
     splits = choose_splits(settings.data, settings.val, settings.format, decoding)
     seen = survey(splits.train)
+    if seen.channels == 1 and channels is None:  # grey arrays: any validation files must be read as grey too
+        splits = choose_splits(settings.data, settings.val, settings.format, Decoding("L")) if settings.val else splits
     small = max(seen.size or [seen.short_side]) <= _SMALL_SIDE
     name = name or ("cnn" if small and not settings.pretrained else "resnet18")
     channels = _channels(name, channels, seen)
@@ -81,12 +86,14 @@ def prepare(settings: Settings) -> Recipe:
         )
 
     settings = _with_defaults(replace(settings, model=name), seen, preprocessing, len(splits.train), fine_tuning)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UsageError(f"{name} has no parameters that require a gradient. Unfreeze some.")
     if settings.batch_size == 1 and models.has_batch_norm(model):
         raise UsageError(f"{name} has batch norm, which cannot learn from one image at a time. Raise --batch-size.")
     assert settings.augment is not None
     train_steps = _steps(splits.train, preprocessing, channels, settings.augment)
     val_steps = _steps(splits.val, preprocessing, channels, "none")
-    return Recipe(settings, splits, seen, architecture, model, preprocessing, train_steps, val_steps, device)
+    return Setup(settings, splits, seen, architecture, model, preprocessing, train_steps, val_steps, device)
 
 
 def _best_device() -> str:
@@ -101,7 +108,7 @@ def _channels(name: str, asked: int | None, seen: Survey) -> int:
     if channels != seen.channels and (seen.channels, channels) != (1, 3):
         raise UsageError(
             f"The images have {seen.channels} channels, and {name} is to take {channels}. "
-            "Use cnn or your own model, and leave --channels out."
+            + ("Leave --channels out." if asked else "Use cnn or your own model.")
         )
     return channels
 
@@ -128,8 +135,7 @@ def _make_model(architecture: Architecture, settings: Settings, content: dict[st
     except (AssertionError, RuntimeError) as error:
         raise UsageError(f"{architecture.name} cannot be built: {error} Try another --image-size.") from error
     if content is not None:
-        models.misfit(model, architecture)  # gives lazy layers their shapes
-        weights.load_body(model, weights.state_in(content), str(settings.weights))
+        weights.load_body(model, architecture, weights.state_in(content), str(settings.weights))
     return model
 
 
@@ -146,15 +152,20 @@ def _with_defaults(
     return replace(
         settings,
         augment=settings.augment or augment,
+        momentum=0.9 if settings.momentum is None and settings.optimizer == "sgd" else settings.momentum,
         batch_size=settings.batch_size or batch_size,
         lr=lr if settings.lr is None else settings.lr,
         weight_decay=decay if settings.weight_decay is None else settings.weight_decay,
     )
 
 
-def _steps(data: Dataset, preprocessing: Preprocessing, channels: int, augment: str) -> list[Step]:
-    columns = [source.columns["image"] for source, _ in data._recipe.paths() if isinstance(source, Columns)]
+def _steps(data: Dataset, preprocessing: Preprocessing, channels: int, augment: str) -> list[Call]:
+    columns = [source.columns["image"] for source in sources_of(data)]
     forms = [Form.of(column.shape, column.dtype) for column in columns if isinstance(column, np.ndarray)]
+    if odd := next(
+        (form.channels for form in forms if form.channels != channels and (form.channels, channels) != (1, 3)), None
+    ):
+        raise UsageError(f"Some images have {odd} channels, and the model takes {channels}. Try --channels {odd}.")
     # Any file may differ in size from those that were looked at; an array's images cannot.
     fitted = len(forms) == len(columns) and all(form[:2] == preprocessing.size for form in forms)
     return preprocessing.steps(augment, channels == 3 and any(form.channels == 1 for form in forms), fitted)
