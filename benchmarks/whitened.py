@@ -29,9 +29,6 @@ def stoker(folder, workers):
 
 def keras(folder, workers):
     """Keras ImageDataGenerator"""
-    import collections
-    from concurrent.futures import ThreadPoolExecutor
-
     from tensorflow.keras.preprocessing.image import ImageDataGenerator
 
     images = images_in(folder).astype(np.float32)
@@ -41,16 +38,8 @@ def keras(folder, workers):
     generator = ImageDataGenerator(featurewise_center=True, zca_whitening=True, **shifts, **flips)
     generator.fit(images[:FIT_TO])
     flow = generator.flow(images[: len(images) // BATCH * BATCH], batch_size=BATCH)
-    with ThreadPoolExecutor(workers) as threads:  # as `fit` runs it when given workers
-        running = collections.deque(threads.submit(next, flow) for _ in range(workers))
-        while True:
-            running.append(threads.submit(next, flow))
-            yield running.popleft().result().transpose(0, 3, 1, 2)
+    # On one thread: its matrix product already uses every core, and a second thread halves its rate.
+    return (batch.transpose(0, 3, 1, 2) for batch in flow)
 
 
-def keras_serial(folder, workers):
-    """Keras ImageDataGenerator, one worker"""
-    return keras(folder, 1)
-
-
-RECIPES = [stoker, keras, keras_serial]
+RECIPES = [stoker, keras]

@@ -1,8 +1,10 @@
 """Data and checks that several test files share."""
 
+import json
 import os
 import subprocess
 import sys
+import textwrap
 import threading
 from pathlib import Path
 
@@ -91,3 +93,28 @@ def flat(batches):
 def python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **options)
+
+
+def profile(folder, code, *options, arguments=(), name="script.py", **popen):
+    """Run code under `stoker profile`, and return the finished process with its `report`."""
+    (folder / name).write_text(textwrap.dedent(code))
+    done = python("-m", "stoker", "profile", "--out", "run", *options, name, *arguments, cwd=folder, **popen)
+    assert (folder / "run/report.json").exists(), done.stderr
+    done.report = json.loads((folder / "run/report.json").read_text())
+    assert sum(done.report["phases"].values()) == pytest.approx(done.report["wall_s"], abs=1e-3)
+    assert "rule-failed" not in str(done.report["notes"])
+    return done
+
+
+def blamed(finding):
+    return [location["source"] for location in finding["locations"]]
+
+
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Lines, epoch, flat, numbers, plain, python
+from support import TORCHRUN, Lines, epoch, flat, numbers, plain, python
 
 import stoker
 
@@ -167,8 +167,7 @@ def test_ranks_come_from_torchrun(tmp_path):
         "loader = stoker.Loader(stoker.source(range(21)).shuffle().batch(4))\n"
         "pathlib.Path(os.environ['RANK']).write_text(json.dumps([batch.tolist() for batch in loader]))\n"
     )
-    launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
-    done = python(*launcher, "--local-addr=127.0.0.1", script, cwd=tmp_path)
+    done = python(*TORCHRUN, script, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
     assert len(first) == len(second) == 3

@@ -56,7 +56,7 @@ def read(path):
 def test_the_demo_learns_and_writes_its_run_folder(tmp_path):
     done = python("-m", "stoker", "train", "digits", "--epochs", 3, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
-    assert "limited this run" in done.stdout.splitlines()[-1]
+    assert "limited this run" in done.stdout
     [run] = (tmp_path / "runs").iterdir()
     metrics, report = read(run / "metrics.json"), read(run / "report.json")
     assert [list(each) for each in metrics["epochs"]] == [
@@ -66,7 +66,7 @@ def test_the_demo_learns_and_writes_its_run_folder(tmp_path):
     assert (metrics["version"], report["version"], report["steps"], report["findings"]) == (1, 1, 3 * 26, [])
     assert sum(report["phases"].values()) == pytest.approx(report["wall_s"])
     assert {"startup", "input", "forward", "backward", "optimizer", "evaluation"} <= set(report["phases"])
-    assert list(run.glob("record/*.jsonl"))
+    assert "Accuracy" in (run / "report.html").read_text()
 
     trained = load_model(run)
     [batch] = epoch(stoker.open("digits").split(0.1)[1].map(*trained.preprocessing).batch(999), output="torch")
@@ -195,11 +195,11 @@ def test_weights_that_cannot_be_fetched(train, pets, monkeypatch, tmp_path):
 def test_slow_data_is_named_as_the_limit(train, pets, monkeypatch):
     read_file = os.read
     monkeypatch.setattr(os, "read", lambda *args: time.sleep(0.01) or read_file(*args))
-    last_line = train(pets, "--model", "linear", "--epochs", 10, "--workers", 0).splitlines()[-1]
-    assert last_line.startswith("Data limited this run")
-    assert "slowest stage was read" in last_line
+    printed = train(pets, "--model", "linear", "--epochs", 10, "--workers", 0)
+    assert "Data limited this run" in printed
     report = read("run/report.json")
-    assert 1.8 <= report["findings"][0]["saving_s"] <= report["phases"]["input"] + 0.001
+    assert "waits for input" in report["findings"][0]["cause"]
+    assert 1.5 <= report["findings"][0]["saving_s"] <= report["phases"]["input"] + report["phases"]["evaluation"]
 
 
 def test_a_cut_off_file_stops_the_run_or_is_skipped(train, pets):

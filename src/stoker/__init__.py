@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from stoker.data.dataset import Dataset, concat, source
     from stoker.data.loader import Loader
     from stoker.errors import StokerError
+    from stoker.probe.session import step
     from stoker.sources.opening import open
+    from stoker.tools.profiling import profile
 
 __version__ = "0.1.0"
-__all__ = ["Dataset", "Loader", "StokerError", "concat", "open", "source", "vision"]
+__all__ = ["Dataset", "Loader", "StokerError", "concat", "open", "profile", "source", "step", "vision"]
 
 _HOMES = {
     "Dataset": "stoker.data.dataset",
@@ -23,6 +25,8 @@ _HOMES = {
     "StokerError": "stoker.errors",
     "concat": "stoker.data.dataset",
     "open": "stoker.sources.opening",
+    "profile": "stoker.tools.profiling",
+    "step": "stoker.probe.session",
     "source": "stoker.data.dataset",
 }
 

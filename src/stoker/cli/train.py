@@ -110,10 +110,10 @@ def train(
     out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. Default: a new one under runs/.")] = None,
 ) -> None:
     """Train an image classifier, and say where the time went."""
-    began_ns = time.perf_counter_ns()
+    began = time.time()
     if pretrained_name and model and model.split("/")[-1].split(".")[0] != pretrained_name.split("/")[-1].split(".")[0]:
         raise UsageError(f"--pretrained {pretrained_name} names another model than --model {model}. Drop one.")
-    from stoker.train import run
+    from stoker.tools import training
     from stoker.train.settings import Settings
 
     settings = Settings(
@@ -139,4 +139,4 @@ def train(
         on_error="skip" if on_error is OnError.skip else "raise",
         out=out,
     )
-    run.train(settings, began_ns)
+    training.train(settings, began)

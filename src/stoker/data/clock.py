@@ -41,5 +41,5 @@ class Ledger:
                     total.cpu_s += times.cpu_s
 
     def stages(self) -> list[StageTimes]:
-        with self._lock:
-            return [StageTimes(**vars(times)) for times in self._stages.values()]
+        """Takes no lock, since the profiler calls it from a signal handler."""
+        return [StageTimes(**vars(times)) for times in list(self._stages.values())]

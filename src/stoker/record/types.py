@@ -1,7 +1,8 @@
 """What a run record holds."""
 
+from array import array
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass
@@ -32,29 +33,57 @@ class LoaderTimes:
         self.loop_s += elapsed
 
 
-VERSION = 1
-MICROSECOND = 1e-6
+class Frame(NamedTuple):
+    file: str
+    function: str
+    module: str
+    is_users: bool
+    line: int
+    end_line: int
+    column: int  # of the instruction that had just run, in UTF-8 bytes
+    end_column: int
+
+
+class Stack(NamedTuple):
+    frames: tuple[Frame, ...]  # outermost first
+    entering: bool  # a function was just being called from the last frame, and had not begun
+    late: bool  # the sample had to wait for native code to return
+
+
+def _column() -> "array[int]":
+    return array("q")
 
 
 @dataclass
 class Process:
-    """What one process recorded. Times are whole microseconds since it began to record."""
+    """What one process recorded. Times are whole microseconds since the run began."""
 
     header: dict[str, Any]
-    # The timeline: phase `span_phases[i]` ran from the end of the span before it until `span_ends[i]`.
-    span_phases: list[str] = field(default_factory=list)
-    span_ends: list[int] = field(default_factory=list)
-    step_ends: list[int] = field(default_factory=list)
-    events: list[dict[str, Any]] = field(default_factory=list)  # all other lines, in order
+    end: int = 0
+    labels: dict[int, str] = field(default_factory=dict)
+    stacks: dict[int, Stack] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
+    events: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # all other lines, by type
+    # Each of these is a table, stored row after row.
+    marks: "array[int]" = field(default_factory=_column)  # time, the label from then on
+    samples: "array[int]" = field(default_factory=_column)  # time, label, stack, weight, CPU time
+    updates: "array[int]" = field(default_factory=_column)  # time, optimizer, batches so far
+    steps: "array[int]" = field(default_factory=_column)  # time
+    lags: "array[int]" = field(default_factory=_column)  # time, how far the device was behind the host
 
     def of_type(self, kind: str) -> list[dict[str, Any]]:
-        return [event for event in self.events if event["type"] == kind]
+        return self.events.get(kind, [])
 
-    def loaders(self) -> dict[str, LoaderTimes]:
-        """The latest statistics of each loader, by its name."""
-        return {
-            event["name"]: LoaderTimes(
-                **{**event["times"], "stages": [StageTimes(**stage) for stage in event["times"]["stages"]]}
-            )
-            for event in self.of_type("loader")
-        }
+    def sites(self, what: str) -> list[dict[str, Any]]:
+        return [site for site in self.of_type("site") if site.get("what") == what]
+
+    def facts(self) -> dict[str, Any]:
+        """The latest value of each."""
+        return {name: value for event in self.of_type("facts") for name, value in event["facts"].items()}
+
+
+@dataclass
+class Record:
+    processes: list[Process]
+    monitor: Process | None  # the launcher's or context manager's view: the command, counters and the exit
+    warnings: list[str]

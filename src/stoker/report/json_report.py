@@ -1,13 +1,114 @@
-"""`report.json`."""
+"""`report.json`: the diagnosis as plain values. The terminal summary and the page are made from it too."""
 
-from dataclasses import asdict
-from pathlib import Path
+import os
+from collections import Counter
+from typing import Any
 
-from stoker.diagnose.summary import Summary
-from stoker.host.atomic import write_json
+import numpy as np
+
+from stoker.diagnose.activities import hottest_lines, main_callee
+from stoker.diagnose.diagnosis import Diagnosis
+from stoker.diagnose.findings import Location
+from stoker.diagnose.loaders import Loader, loaders_of
+from stoker.diagnose.run import Run, Track
+from stoker.record import labels
 
 VERSION = 1
+_HOT_LINES, _LEAST_HOT_SHARE = 12, 0.01
 
 
-def write_report(run: Path, summary: Summary) -> None:
-    write_json(run / "report.json", {"version": VERSION, **asdict(summary)})
+def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
+    run = diagnosis.run
+    lead, durations = run.lead, np.diff(run.lead.timeline.step_edges)
+    stopped = any(track.facts.get("stopped_early") for track in run.ranks) or bool(
+        run.exit and run.exit.get("stopped_early")
+    )
+    return {
+        "version": VERSION,
+        "wall_s": round(run.wall_s, 6),
+        "steps": lead.steps,
+        "phases": _phases(lead),
+        "verdict": diagnosis.verdict,
+        "findings": [
+            {
+                "name": finding.name,
+                "cause": finding.cause,
+                "evidence": finding.evidence,
+                "fix": finding.fix,
+                "saving_s": round(float(finding.saving_s), 3),
+                "changes_results": finding.changes_results,
+                "locations": [_location(run, each) for each in finding.locations],
+            }
+            for finding in diagnosis.findings
+        ],
+        "notes": [
+            {"name": note.name, "text": note.text, "locations": [_location(run, each) for each in note.locations]}
+            for note in diagnosis.notes
+        ],
+        "status": "stopped early" if stopped else "finished" if run.exit else "running or killed",
+        "exit_code": run.exit and run.exit["code"],
+        "command": run.machine.get("command", []),
+        "loop_s": round(lead.timeline.loop_s, 6),
+        "step_s": {f"p{p}": round(float(np.percentile(durations, p)), 6) for p in (50, 95, 100) if len(durations)},
+        "hot_lines": _hot_lines(run),
+        "loaders": [_loader(loader) for loader in loaders_of(lead) if loader.totals["batches"]],
+        "ranks": [{"rank": track.rank, "steps": track.steps, "phases": _phases(track)} for track in run.ranks],
+        "device_idle_s": _device_idle(lead),
+        "machine": {name: run.machine.get(name) for name in ("cores", "host_cores", "quota", "memory")},
+        "environment": lead.facts.get("environment", {}),
+    }
+
+
+def _phases(track: Track) -> dict[str, float]:
+    return {"startup": 0.0, "input": 0.0} | {phase: round(spent, 6) for phase, spent in track.timeline.totals.items()}
+
+
+def _device_idle(track: Track) -> dict[str, float] | None:
+    """By phase, the host time during which the GPU had finished all work that was queued before."""
+    timeline = track.timeline
+    if not len(track.process.lags):
+        return None
+    return {phase: round(float(timeline.exposed[timeline.in_phase(phase)].sum()), 6) for phase in timeline.totals}
+
+
+def shown_path(run: Run, file: str) -> str:
+    """Relative to where the run was started, if it lies beneath."""
+    return file.removeprefix(os.path.join(run.machine.get("folder", os.sep * 2), ""))
+
+
+def _location(run: Run, location: Location) -> dict[str, Any]:
+    return {"file": shown_path(run, location.file), "line": location.line, "source": run.code.text(location)[:300]}
+
+
+def _hot_lines(run: Run) -> list[dict[str, Any]]:
+    by_line: dict[Location, list[Any]] = {}
+    for activity in run.lead.activities:
+        if activity.kind != labels.THREAD:
+            for line in hottest_lines([activity])[:1]:
+                by_line.setdefault(line, []).append(activity)
+    rows = []
+    for line, activities in by_line.items():
+        phases: Counter[str] = Counter()
+        for activity in activities:
+            phases[activity.phase] += activity.host_s
+        callee = "import" if all(each.spot.importing for each in activities) else main_callee(activities)
+        spent = round(phases.total(), 3)
+        rows.append({**_location(run, line), "seconds": spent, "phase": phases.most_common(1)[0][0], "callee": callee})
+    rows = [row for row in rows if row["seconds"] >= _LEAST_HOT_SHARE * run.wall_s]
+    return sorted(rows, key=lambda row: -row["seconds"])[:_HOT_LINES]
+
+
+def _loader(loader: Loader) -> dict[str, Any]:
+    return {
+        "kind": loader.site["kind"],
+        "dataset": loader.site.get("dataset"),
+        "use": "evaluation" if loader.evaluates else "training",
+        "workers": loader.workers,
+        "batch_size": loader.site.get("batch_size"),
+        "batches": loader.totals["batches"],
+        "wait_s": round(loader.wait_s, 3),
+        "work_s": round(loader.work_s, 3),
+        "work_cpu_s": round(loader.work_cpu_s, 3),
+        "stages": loader.stages,
+        "locations": [_location(loader.track.run, each) for each in loader.made_at()[-1:]],
+    }

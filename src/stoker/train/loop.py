@@ -1,5 +1,6 @@
 """One pass of training, and one of evaluation."""
 
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +8,6 @@ import torch
 from torch import nn, optim
 from torch.nn.functional import cross_entropy
 
-from stoker.record.writer import Recorder
 from stoker.train.models import has_batch_norm
 from stoker.train.progress import EpochProgress
 
@@ -38,7 +38,6 @@ def train_epoch(
     optimizer: optim.Optimizer,
     schedule: optim.lr_scheduler.LRScheduler,
     device: torch.device,
-    recorder: Recorder,
     progress: EpochProgress,
 ) -> Tally:
     model.train()
@@ -46,30 +45,26 @@ def train_epoch(
     # Batch norm cannot learn from a batch of one, so such a remainder sits this epoch out.
     normalises_batches = has_batch_norm(model)
     step_done: Any = torch.cuda.Event() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
-    asked = recorder.enter("input")
+    asked = time.perf_counter()
     for batch in batches:
-        waited_s = (recorder.enter("forward") - asked) / 1e9
+        waited_s = time.perf_counter() - asked
         if step_done is not None and not step_done.query():
             waited_s = 0.0  # the device was still busy with the last step, so it lost nothing
         images, labels = batch["image"], batch["label"]
         if len(labels) == 1 and normalises_batches:
-            asked = recorder.enter("input")
+            asked = time.perf_counter()
             continue
         scores = model(images)
         loss = cross_entropy(scores, labels)
-        recorder.enter("backward")
         loss.backward()  # type: ignore[no-untyped-call]
-        recorder.enter("optimizer")
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        recorder.end_step("other")
         tally.add(loss, scores, labels)
         if step_done is not None:
             step_done.record(torch.cuda.current_stream(device))
         progress.advance(len(labels), waited_s, tally.loss)
-        asked = recorder.enter("input")
-    recorder.enter("other")
+        asked = time.perf_counter()
     return tally
 
 

@@ -1,4 +1,4 @@
-"""`stoker train` from start to end: prepare, say what was chosen, train, save and report."""
+"""`stoker train` from start to end: prepare, say what was chosen, train and save."""
 
 import contextlib
 import math
@@ -10,15 +10,11 @@ import torch
 
 from stoker.data.dataset import Dataset
 from stoker.data.loader import Loader, times_of
-from stoker.diagnose.summary import summarise
 from stoker.errors import DataError, SampleError, StorageError, UsageError
 from stoker.host.atomic import write_json
 from stoker.host.cores import available_cores
 from stoker.host.launcher import launched_rank
-from stoker.record.reader import read_process
-from stoker.record.writer import Recorder
-from stoker.report.json_report import write_report
-from stoker.train import run_folder
+from stoker.record import live
 from stoker.train.loop import evaluate, train_epoch
 from stoker.train.model_file import save_model
 from stoker.train.optimizers import make_optimizer, make_schedule
@@ -30,31 +26,24 @@ from stoker.train.setup import Setup, prepare
 METRICS_VERSION = 1
 
 
-def train(settings: Settings, began_ns: int) -> None:
+def set_up(settings: Settings) -> Setup:
     if (ranks := launched_rank()[1]) > 1:
         raise UsageError(f"stoker train runs in one process, but was launched as one of {ranks}. Start it alone.")
-    if settings.out is not None:
-        run_folder.check_free(settings.out)
     # PyTorch counts the host's cores, and crawls in a container that has fewer.
     torch.set_num_threads(min(torch.get_num_threads(), available_cores()))
-    setup = prepare(settings)
-    folder = run_folder.create(settings.out, settings.data[0])
+    return prepare(settings)
+
+
+def train(setup: Setup, folder: Path) -> None:
     _introduce(setup, folder)
-    recorder = Recorder(folder, began_ns, role="trainer", device=str(setup.device))
-    epochs: list[dict[str, Any]] = []
     try:
-        _fit(setup, folder, recorder, epochs)
+        _fit(setup, folder)
     except torch.cuda.OutOfMemoryError as error:
         raise UsageError(f"{setup.device} ran out of memory. Lower --batch-size or --image-size.") from error
     except StorageError:
         raise
     except OSError as error:
         raise StorageError(f"Cannot write to {folder}: {error.strerror}. Free some space there.") from error
-    finally:
-        if epochs:
-            _report(folder, recorder)
-        else:  # nothing was learnt, and the same --out should work once the cause is mended
-            recorder.path.unlink(missing_ok=True)
 
 
 def _loader(setup: Setup, data: Dataset, steps: list[Call], pad: bool) -> Loader:
@@ -74,7 +63,8 @@ def _loader(setup: Setup, data: Dataset, steps: list[Call], pad: bool) -> Loader
     )
 
 
-def _fit(setup: Setup, folder: Path, recorder: Recorder, epochs: list[dict[str, Any]]) -> None:
+def _fit(setup: Setup, folder: Path) -> None:
+    epochs: list[dict[str, Any]] = []
     settings, device = setup.settings, setup.device
     model = setup.model.to(device)
     if not setup.architecture.is_users:  # faster convolutions; a user's model may rely on `view`
@@ -87,11 +77,9 @@ def _fit(setup: Setup, folder: Path, recorder: Recorder, epochs: list[dict[str, 
         schedule = make_schedule(optimizer, settings.schedule, settings.epochs * len(training))
         for epoch in range(1, settings.epochs + 1):
             title = f"epoch {epoch}/{settings.epochs}"
-            waited_before = times_of(training).wait_s
             with EpochProgress(title, len(training), (settings.epochs - epoch) * len(training)) as progress:
-                trained = train_epoch(model, training, optimizer, schedule, device, recorder, progress)
+                trained = train_epoch(model, training, optimizer, schedule, device, progress)
                 pace = progress.pace()
-            recorder.enter("evaluation")
             validated = evaluate(model, validation, device)
             if not validated.samples:
                 raise DataError("Every validation image is unreadable. Repair them, or give others with --val.")
@@ -104,20 +92,17 @@ def _fit(setup: Setup, folder: Path, recorder: Recorder, epochs: list[dict[str, 
             }
             if not all(map(math.isfinite, metrics.values())):
                 raise UsageError(f"The loss stopped being finite in epoch {epoch}. Lower --lr from {settings.lr:g}.")
-            recorder.enter("checkpoint")
             save_model(folder / "model.pt", model, setup.architecture, setup.splits.classes, setup.preprocessing)
             epochs.append(metrics)
             write_json(folder / "metrics.json", _metrics(setup, epochs))
-            recorder.enter("other")
-            hidden = max(0.0, times_of(training).wait_s - waited_before - progress.waited_s)
-            recorder.write("epoch", **metrics, hidden_wait_s=hidden)
-            for name, loader in (("train", training), ("val", validation)):
-                recorder.write("loader", name=name, times=asdict(times_of(loader)))
+            live.note("epoch", **metrics)
             print(
                 f"{title}  loss {trained.loss():.4f}  accuracy {trained.accuracy():.4f}  "
                 f"val loss {validated.loss():.4f}  val accuracy {validated.accuracy():.4f}  {pace}",
                 flush=True,
             )
+        if skipped := len(times_of(training).skipped) + len(times_of(validation).skipped):
+            print(f"Skipped {skipped} unreadable image(s), each named above.")
 
 
 def _metrics(setup: Setup, epochs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -154,21 +139,3 @@ def _introduce(setup: Setup, folder: Path) -> None:
         "run folder": str(folder),
     }
     print(*(f"{name:<15}{text}" for name, text in lines.items()), "", sep="\n", flush=True)
-
-
-def _report(folder: Path, recorder: Recorder) -> None:
-    recorder.flush()
-    try:
-        process = read_process(recorder.path)
-        if process is None:
-            return
-        summary = summarise(process)
-        write_report(folder, summary)
-    except OSError as error:
-        print(f"No report: {error.filename}: {error.strerror}.")
-        return
-    skipped = sum(len(loader.skipped) for loader in process.loaders().values())
-    print(f"\nSaved model.pt, metrics.json and report.json in {folder}.")
-    if skipped:
-        print(f"Skipped {skipped} unreadable image(s), each named above.")
-    print(summary.verdict, flush=True)

@@ -1,0 +1,80 @@
+"""What the profiler costs: for each step, at start-up, and in reporting a million steps.
+
+python benchmarks/overhead.py
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROUNDS = 5
+# Timing noise between processes is larger than the overhead, so one process alternates short stretches.
+LOOP = """
+import contextlib, io, statistics, sys, tempfile, time, torch, stoker
+from torch import nn
+torch.set_num_threads(1)
+width, depth, steps, rounds = map(int, sys.argv[1:])
+model = nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.ReLU())))
+optimizer = torch.optim.SGD(model.parameters(), 0.0)
+loader = torch.utils.data.DataLoader(torch.randn(steps, 64, width), batch_size=None)
+
+def step_seconds():
+    start = time.perf_counter()
+    for x in loader:
+        optimizer.zero_grad()
+        model(x).mean().backward()
+        optimizer.step()
+    return (time.perf_counter() - start) / steps
+
+pairs = []
+for _ in range(rounds):
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
+        before = step_seconds()
+        with stoker.profile(out):
+            step_seconds()  # the first steps are looked at more closely
+            profiled = step_seconds()
+        step_seconds()
+    pairs.append(((before + step_seconds()) / 2, profiled))
+print(statistics.median(bare for bare, _ in pairs), statistics.median(profiled - bare for bare, profiled in pairs))
+"""
+MILLION = """
+from stoker.probe import session, timeline
+probe = session.current
+for _ in range(1_000_000):
+    for label in (timeline.FORWARD, timeline.OTHER, timeline.BACKWARD, timeline.OTHER, timeline.OPTIMIZER, timeline.OTHER):
+        probe.timeline.enter(label)
+    session.step()
+"""
+
+
+def output(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=True).stdout
+
+
+def main(folder):
+    for name, shape in {"Tiny steps": (8, 1, 1000, 9), "Steps of about 10 ms": (384, 10, 20, 25)}.items():
+        bare, added = map(float, output("-c", LOOP, *shape).split())
+        print(f"{name}: {bare * 1e3:.2f} ms, plus {added * 1e6:.0f} us ({added / bare:.1%})")
+
+    script, delays = folder / "clock.py", []
+    script.write_text("import time; print(time.time())")
+    for number in range(ROUNDS):
+        commands = [script], ["-m", "stoker", "profile", "--out", folder / f"start{number}", script]
+        bare, profiled = (-time.time() + float(output(*command)) for command in commands)
+        delays.append(profiled - bare)
+    print(f"The script's first line runs {statistics.median(delays):.2f} s later")
+
+    script.write_text(MILLION)
+    output("-m", "stoker", "profile", "--out", folder / "long", script)
+    start = time.perf_counter()
+    output("-m", "stoker", "report", folder / "long")
+    size = (folder / "long/report.html").stat().st_size
+    print(f"A million steps: reported in {time.perf_counter() - start:.1f} s, to a page of {size / 1e6:.2f} MB")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

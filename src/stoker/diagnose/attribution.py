@@ -1,0 +1,268 @@
+"""General attribution: any time in the training process that is not the model's gets its line, known cause or not."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stoker.diagnose import patterns
+from stoker.diagnose.activities import Activity, hottest_lines, main_callee, total
+from stoker.diagnose.causes import Cause, known_cause
+from stoker.diagnose.findings import LOOP, MODEL, START, Finding, Location, seconds
+from stoker.diagnose.run import Track
+from stoker.diagnose.timeline import LOADER_KINDS
+from stoker.record import labels
+from stoker.record.types import Frame
+
+_MODEL_KINDS = (
+    labels.FORWARD,
+    labels.FORWARD_NO_GRAD,
+    labels.FORWARD_EVAL,
+    labels.BACKWARD,
+    labels.OPTIMIZER,
+    labels.COMPUTE,
+)
+_ELSEWHERE = (
+    *LOADER_KINDS,
+    labels.THREAD,
+    labels.FETCH,
+    labels.COMPILE,
+    labels.COMMUNICATION,
+    labels.CHECKPOINT,
+    labels.GC,
+)
+_FRAMEWORKS = re.compile(
+    r"(lightning|pytorch_lightning|lightning_fabric|transformers|accelerate|keras|tensorflow|jax|flax|optax|timm|stoker"
+    r"|torchvision\.models|torch\.(distributed|multiprocessing|_dynamo|_inductor|cuda\._lazy_init))\b"
+)
+# What every step does besides its passes.
+_ROUTINE = re.compile(
+    r"zero_grad|lr_scheduler|clip_grad|grad_scaler|autocast|grad_mode|Module\.(train|eval)( |$)|torch\.optim\.|"
+    r"Tensor\.backward|autograd\.(grad|profiler)|\.(to|cuda)$|utils\.data\.dataloader"
+)
+_NOT_TENSORS = re.compile(
+    r"(^| )(numpy|scipy|pandas|sklearn|PIL|cv2|json|re|hashlib|zlib|math|random|statistics|sorted)\b"
+)
+_TENSOR_WORDS = re.compile(r"torch|F\.|nn\.|@|tf\.|jnp\.")
+
+# Below these shares of the run, such work is ordinary in a sound script.
+_UNKNOWN_SHARE, _BATCH_MAKING_SHARE, _START_SHARE, _NO_STEPS_SHARE = 0.08, 0.3, 0.2, 0.1
+_SHORTEST_START_S = 1.0
+_UNKNOWN_REMOVABLE = 0.95
+_MANY_NODES = 200
+
+
+def general(track: Track) -> Iterator[Finding]:
+    groups: dict[Any, list[Activity]] = {}
+    for activity in track.unexplained(lambda a: a.spot.users and not a.spot.importing and a.phase != "shutdown"):
+        if (verdict := _suspicion(activity, track)) is not None:
+            groups.setdefault((verdict, activity.phase == "startup", _place(activity, track)), []).append(activity)
+    for (verdict, at_start, _), activities in _merged(groups).items():
+        finding = _finding(track, verdict, at_start, activities)
+        if total(activities) >= _least_seconds(track, verdict, at_start) or finding.name == "element-loop":
+            track.explained.update(activities)
+            yield finding
+
+
+def _suspicion(activity: Activity, track: Track) -> Cause | str | None:
+    """A known cause, a kind of unknown one, or None for work that training needs."""
+    spot, trail = activity.spot, activity.spot.trail
+    cause = known_cause(trail, "start" if activity.phase == "startup" else "loop")
+    if activity.kind in _ELSEWHERE:
+        return cause if activity.kind == labels.GC and cause and cause.name == "garbage-collection-call" else None
+    first_step = track.steps and activity.times[-1] <= track.timeline.step_ends[0] and activity.phase != "startup"
+    in_framework = bool(spot.beneath and _FRAMEWORKS.match(spot.beneath[0].module))
+    if cause and not (first_step and in_framework):
+        # Frameworks copy, read and convert as part of their work; only what a setting controls can be mended.
+        return cause if not in_framework or cause.setting or cause.name == "whitening-fit" else None
+    if not track.steps:
+        return "hot"
+    if activity.phase == "startup":
+        return None if in_framework or re.search(r"torch\.(nn|optim)\.", trail) else "unknown"
+    in_model = activity.kind in _MODEL_KINDS
+    if in_framework and not (activity.kind == labels.CALLBACKS and spot.under_library):
+        return None
+    if not in_model and _ROUTINE.search(trail):
+        return None
+    anchor = _anchor(activity, track)
+    if not in_model and not track.run.code.file(anchor.file).feeds_loss(anchor.line):
+        if track.process.sites("backward") or activity.kind == labels.CALLBACKS or track.facts.get("keras"):
+            return "unknown"
+        # Only marks say that this is a step, so arithmetic on arrays may well be the model.
+        return "unknown" if not trail and not spot.late and not _on_arrays(activity, track) else None
+    return _suspicion_in_model(activity, track, in_model)
+
+
+def _suspicion_in_model(activity: Activity, track: Track, in_model: bool) -> str | None:
+    spot = activity.spot
+    if activity.kind in (labels.BACKWARD, labels.OPTIMIZER) and not spot.under_library:
+        return None
+    if _NOT_TENSORS.match(spot.trail):
+        return "unknown"
+    if _element_loop(activity, track):
+        nodes = max((graph["nodes"] for graph in track.process.of_type("graph")), default=0)
+        if nodes >= _MANY_NODES and activity.phase != "evaluation":
+            return "element-loop"
+        if not spot.late and not re.match(r"torch", spot.trail):
+            return "unknown"
+    before_forward = not in_model and activity.phase == "other" and _precedes_forward(activity, track)
+    return "batch-making" if before_forward else None
+
+
+def _on_arrays(activity: Activity, track: Track) -> bool:
+    return not _element_loop(activity, track) or bool(_TENSOR_WORDS.search(track.run.code.text(activity.spot.lines[0])))
+
+
+def _element_loop(activity: Activity, track: Track) -> Location | None:
+    """The loop that the activity is in: in its own function, or in a caller that is no module's forward."""
+    for frame in reversed(activity.spot.users):
+        driving = track.spine.get((frame.file, frame.function))
+        if line := track.run.code.file(frame.file).element_loop(frame.line, driving or set()):
+            return Location(frame.file, line)
+        if driving or frame.function.endswith("forward"):
+            break
+    return None
+
+
+def _precedes_forward(activity: Activity, track: Track) -> bool:
+    timeline = track.timeline
+    span = int(timeline.span_at(activity.times[len(activity.times) // 2 :][:1])[0])
+    return timeline.kind_of(int(timeline.label[max(0, span - 1)]))[0] != labels.FORWARD
+
+
+def _function(frame: Frame) -> tuple[str, str]:
+    """Comprehensions and lambdas count as part of the function that they are in."""
+    return frame.file, re.sub(
+        r"(^|\.<locals>\.)<(listcomp|genexpr|dictcomp|setcomp|lambda)>.*", "", frame.function
+    ) or "<module>"
+
+
+def _anchor(activity: Activity, track: Track) -> Frame:
+    """The frame of the training loop, or of the framework's hook, that led to the activity."""
+    users = activity.spot.users
+    driving = [frame for frame in users if (frame.file, frame.function) in track.spine]
+    hook = activity.spot.under_library
+    return (
+        hook
+        if hook and hook not in driving and not hook.function.endswith("forward")
+        else (driving or users)[-1 if driving else 0]
+    )
+
+
+def _place(activity: Activity, track: Track) -> Any:
+    """What one edit would change: a helper function, or a statement or inner loop of the training loop."""
+    users = activity.spot.users
+    if activity.kind in _MODEL_KINDS or not track.steps or activity.phase == "startup":
+        if _function(users[-1])[1] not in ("<module>", "main") and _function(users[-1]) not in track.spine:
+            return _function(users[-1])
+    elif helper := next(
+        (frame for frame in users if _function(frame) not in track.spine and _function(frame)[1] != "<module>"), None
+    ):
+        return _function(helper)
+    line = activity.spot.lines[0]
+    return line.file, track.run.code.file(line.file).block(line.line, track.spine.get(_function(users[-1]), set()))
+
+
+def _merged(groups: dict[Any, list[Activity]]) -> dict[Any, list[Activity]]:
+    """The plain Python around a known cause, in the same helper, goes with it."""
+    merged = dict(groups)
+    for (verdict, at_start, place), activities in groups.items():
+        known = [key for key in groups if key[1:] == (at_start, place) and key[0] != verdict and key in merged]
+        host = max(known, key=lambda key: total(groups[key]), default=None)
+        if host and total(groups[host]) >= (4 if isinstance(verdict, Cause) else 1) * total(activities):
+            merged[host] = merged[host] + merged.pop((verdict, at_start, place))
+    return merged
+
+
+def _least_seconds(track: Track, verdict: Cause | str, at_start: bool) -> float:
+    wall_s = track.run.wall_s
+    if isinstance(verdict, Cause):
+        return verdict.least_share * wall_s
+    if verdict == "hot":
+        return max(_NO_STEPS_SHARE * wall_s, 0.1)
+    if at_start:
+        return max(_START_SHARE * wall_s, _SHORTEST_START_S)
+    return (_BATCH_MAKING_SHARE if verdict == "batch-making" else _UNKNOWN_SHARE) * wall_s
+
+
+def time_taken(activities: Sequence[Activity], track: Track, what: str = "It") -> str:
+    spent = total(activities)
+    return f"{what} took {seconds(spent)}, {spent / track.run.wall_s:.0%} of the run."
+
+
+def _finding(track: Track, verdict: Cause | str, at_start: bool, activities: list[Activity]) -> Finding:
+    spent, lines = total(activities), hottest_lines(activities)
+    pattern, sentence = ("", "") if at_start else patterns.describe(activities, track.timeline)
+    evidence = [time_taken(activities, track), *filter(None, [sentence])]
+    leader = max(activities, key=lambda activity: activity.host_s)
+    in_callback = leader.kind == labels.CALLBACKS or (leader.spot.under_library and leader.kind not in _MODEL_KINDS)
+    hook = leader.spot.under_library
+    if in_callback and hook:
+        evidence.append(f"It runs in the callback or hook {hook.function}.")
+    area = START if at_start else MODEL if leader.kind in _MODEL_KINDS else LOOP
+    if isinstance(verdict, Cause):
+        by_framework = leader.spot.beneath and _FRAMEWORKS.match(leader.spot.beneath[0].module)
+        settings = track.run.code.find(verdict.setting) if verdict.setting else []
+        lines = [*settings[:1], *lines] if by_framework else [*lines[:2], *settings[:1], *lines[2:]]
+        cause = verdict.cause
+        if verdict.name == "file-writing" and pattern == "drift":
+            cause = "A log file is rewritten whole each time, so writing it gets ever slower."
+        elif verdict.name == "sleep" and in_callback:
+            cause = "A callback sleeps."
+        return Finding(
+            verdict.name, area, cause, verdict.fix, spent * verdict.removable, evidence, lines, verdict.changes_results
+        )
+    if verdict == "element-loop":
+        return _element_loop_finding(track, activities, evidence, lines)
+    callee = main_callee(activities)
+    function = _function(leader.spot.users[-1])[1]
+    subject = (
+        f"The call to {callee}" if callee else "Python code" if function == "<module>" else f"Python code in {function}"
+    )
+    cause, fix = {
+        "hot": (f"{subject} takes much of the script's time.", "Make it faster, or store its result."),
+        "batch-making": (
+            f"{subject} prepares each batch in the training process, while the model waits.",
+            "Prepare the data once before training, or in DataLoader workers.",
+        ),
+    }.get(verdict) or _unknown_cause(subject, pattern, area)
+    name = "slow-start" if at_start else verdict if verdict != "unknown" else "slow-line"
+    return Finding(name, area, cause, fix, spent * _UNKNOWN_REMOVABLE, evidence, lines)
+
+
+def _unknown_cause(subject: str, pattern: str, area: str) -> tuple[str, str]:
+    if area == START:
+        return f"{subject} delays the first step.", "Do this once and store the result, or do it on whole arrays."
+    if area == MODEL:
+        return (
+            f"{subject} runs inside the model, and is not tensor work.",
+            "Compute it once, or with tensor operations.",
+        )
+    if pattern == "drift":
+        return (
+            f"{subject} gets slower with every step.",
+            "Keep a running result instead of going over all earlier steps.",
+        )
+    when = "stalls some steps" if pattern == "burst" else "runs between the model's steps, and holds them up"
+    return f"{subject} {when}.", "Do it less often, once before the loop, on whole arrays, or on another thread."
+
+
+def _element_loop_finding(
+    track: Track, activities: list[Activity], evidence: list[str], lines: list[Location]
+) -> Finding:
+    """Each tiny operation is paid for again in the backward pass, in about the share that it had of the forward."""
+    spent, timeline = total(activities), track.timeline
+    others = total(a for a in track.activities if a.kind == labels.FORWARD and a not in activities)
+    nodes = max(graph["nodes"] for graph in track.process.of_type("graph"))
+    backward = timeline.total("backward") * spent / (spent + others or 1)
+    each_node_s = spent / max(track.steps, 1) / nodes
+    worthwhile = each_node_s < 50e-6 and spent + backward > _UNKNOWN_SHARE * track.run.wall_s
+    loop = _element_loop(max(activities, key=lambda activity: activity.host_s), track)
+    return Finding(
+        "element-loop",
+        MODEL,
+        "A Python loop works on one element or sample at a time, making many tiny tensor operations.",
+        "Replace the loop with operations on the whole batch.",
+        0.95 * (spent + backward) * worthwhile,
+        [*evidence, f"The graph has {nodes:,} nodes, whose backward pass adds about {seconds(backward)}."],
+        [*lines[:1], *filter(None, [loop]), *lines[1:]],
+    )

@@ -1,0 +1,234 @@
+"""Questions about the user's source, as the record saved it."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import cache, cached_property
+
+from stoker.diagnose.findings import Location
+from stoker.record.types import Frame
+
+_LOOPS = ast.For, ast.While, ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp
+_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Module
+_STEP_METHODS = {"training_step", "train_step", "compute_loss", "forward", "call"}
+Chain = list[ast.AST]  # from the module down to a simple statement, or to the head of a compound one
+
+
+class SourceFile:
+    def __init__(self, text: str) -> None:
+        self.lines = text.split("\n")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.tree = ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError):  # a notebook's magics, say
+            self.tree = ast.Module([], [])
+        self.chain = cache(self._chain)
+        self._sources_of_loss = cache(_sources_of_loss)
+
+    def _chain(self, line: int) -> Chain:
+        chain: Chain = [self.tree]
+        while inner := next((node for node in _statements(chain[-1]) if _holds(node, line)), None):
+            chain.append(inner)
+        return chain
+
+    @cached_property
+    def _imported(self) -> dict[str, str]:
+        names: dict[str, str] = {}
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names |= {alias.asname or alias.name: package + alias.name for alias in node.names}
+        return names
+
+    @cached_property
+    def _defined(self) -> set[str]:
+        return {node.name for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef)}
+
+    def callee(self, frame: Frame) -> str | None:
+        """What the frame was calling, with imported names spelt out: `np.load` gives `numpy.load`."""
+        for node in ast.walk(self.chain(frame.line)[-1]):
+            if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == (
+                frame.end_line,
+                frame.end_column,
+            ):
+                name = _dotted(node.func)
+                root, dot, rest = name.partition(".")
+                return self._imported.get(root, root) + dot + rest
+        return None
+
+    def unseen_lines(self, frame: Frame) -> list[int]:
+        """Lines whose time would show up at this frame, likeliest first.
+
+        Python looks for signals only at calls and at the end of a loop's body. So the time of an operator,
+        such as `a @ b` or `data[index]`, is seen at the next of those, which may be on a later line.
+        """
+        chain = self.chain(frame.line)
+        found = [(_weight(chain[-1]), frame.line)] if not hasattr(chain[-1], "body") else []
+        for statement in _preceding(chain):
+            value = getattr(statement, "value", None)
+            if hasattr(statement, "body") or (isinstance(value, ast.Call) and not isinstance(statement, ast.AugAssign)):
+                if isinstance(value, ast.Call) and _dotted(value.func).rpartition(".")[2] in self._defined:
+                    found.append((1, statement.lineno))  # returning is not looked at either
+                break
+            found.append((_weight(statement), statement.lineno))
+            if any(isinstance(node, ast.Call) for node in ast.walk(statement)):
+                break
+        return [line for weight, line in sorted(found, key=lambda pair: -pair[0]) if weight]
+
+    def block(self, line: int, excluding: set[int]) -> int:
+        """The first line of the outermost loop, or else statement, around `line` that holds none of `excluding`."""
+        chain = _within_function(self.chain(line))
+        loops = [node for node in chain if isinstance(node, ast.For | ast.While)]
+        free = [node for node in loops if not any(_holds(node, other) for other in excluding)]
+        return getattr(free[0] if free else chain[-1], "lineno", line)
+
+    def is_import(self, line: int) -> bool:
+        return isinstance(self.chain(line)[-1], ast.Import | ast.ImportFrom)
+
+    def feeds_loss(self, line: int) -> bool:
+        """Whether the statement computes something that its function calls `backward` on, or returns as a loss."""
+        chain = self.chain(line)
+        statement, function = chain[-1], _within_function(chain)[0]
+        sources = self._sources_of_loss(function)
+        returns_loss = isinstance(statement, ast.Return) and getattr(function, "name", "") in _STEP_METHODS
+        return returns_loss or _calls_backward(statement) or bool(_written(statement) & sources)
+
+    def element_loop(self, line: int, excluding: set[int]) -> int | None:
+        """The line of a loop around `line` that could be one array operation.
+
+        Loops over a model's layers could not, nor could recurrences, nor the training loop itself.
+        """
+        chain = _within_function(self.chain(line))
+        inline = [] if hasattr(chain[-1], "body") else list(ast.walk(chain[-1]))
+        for node in (*chain, *inline):
+            if isinstance(node, _LOOPS) and not any(_holds(node, other) for other in excluding):
+                over = getattr(node, "iter", None) or next(
+                    (each.iter for each in getattr(node, "generators", ())), None
+                )
+                if over is not None and re.match(r"((enumerate|zip|reversed)\()?self\.", ast.unparse(over)):
+                    continue
+                return None if _is_recurrence(node) else node.lineno
+        return None
+
+
+class Code:
+    def __init__(self, sources: Mapping[str, str]) -> None:
+        self._sources = sources
+        self.file = cache(lambda name: SourceFile(sources.get(name, "")))
+
+    def text(self, location: Location) -> str:
+        lines = self.file(location.file).lines
+        return lines[location.line - 1].strip() if 0 < location.line <= len(lines) else ""
+
+    def find(self, pattern: str) -> list[Location]:
+        """Lines that match, comments and imports aside."""
+        return [
+            Location(name, number)
+            for name in self._sources
+            for number, line in enumerate(self.file(name).lines, 1)
+            if re.search(pattern, line.partition("#")[0]) and not re.match(r"\s*(import|from) ", line)
+        ]
+
+    def condition_of(self, location: Location) -> list[Location]:
+        """The `if` that decides whether a line runs."""
+        tests = [
+            node for node in _within_function(self.file(location.file).chain(location.line)) if isinstance(node, ast.If)
+        ]
+        return [Location(location.file, node.lineno) for node in tests[-1:] if "__name__" not in ast.unparse(node.test)]
+
+    def find_in(self, frame: Frame, pattern: str) -> list[Location]:
+        """The same, within the lines of the call that a frame was making."""
+        return [at for at in self.find(pattern) if at.file == frame.file and frame.line <= at.line <= frame.end_line]
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    return (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt | ast.ExceptHandler))
+
+
+def _holds(node: ast.AST, line: int) -> bool:
+    return bool(getattr(node, "lineno", 0) <= line <= (getattr(node, "end_lineno", 0) or 0))
+
+
+def _within_function(chain: Chain) -> Chain:
+    return chain[max(n for n, node in enumerate(chain) if isinstance(node, _FUNCTIONS)) :]
+
+
+def _preceding(chain: Chain) -> Iterator[ast.stmt]:
+    """The statements that ran just before the chain's last, latest first."""
+    for parent, node in zip(reversed(chain[:-1]), reversed(chain), strict=False):
+        for field in ("body", "orelse", "finalbody"):
+            if node in (block := getattr(parent, field, [])):
+                yield from reversed(block[: block.index(node)])
+        if not isinstance(parent, ast.If | ast.Try):
+            return
+
+
+def _weight(statement: ast.AST) -> int:
+    """How likely its operators are to take long."""
+    nodes = list(ast.walk(statement))
+    if any(isinstance(node, ast.MatMult) for node in nodes):
+        return 4
+    counting = isinstance(statement, ast.AugAssign) and isinstance(statement.value, ast.Constant | ast.Call)
+    if any(isinstance(node, ast.BinOp | ast.In | ast.NotIn | ast.Starred) for node in nodes):
+        return 3
+    return 2 if any(isinstance(node, ast.Subscript | ast.AugAssign) for node in nodes) and not counting else 0
+
+
+def _dotted(node: ast.AST) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    if isinstance(node, ast.Call | ast.Subscript):
+        return _dotted(node.func if isinstance(node, ast.Call) else node.value)
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _names(node: ast.AST | None) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} - {"self"} if node else set()
+
+
+def _written(statement: ast.AST) -> set[str]:
+    if isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        parts = (part for target in targets for part in getattr(target, "elts", [target]))
+        return {_dotted(part).partition(".")[0] for part in parts} - {"self"}
+    call = getattr(statement, "value", None) if isinstance(statement, ast.Expr) else None
+    name = _dotted(call.func) if isinstance(call, ast.Call) else ""
+    return {name.partition(".")[0]} if name.endswith((".append", ".extend")) else set()
+
+
+def _calls_backward(statement: ast.AST) -> bool:
+    call = getattr(statement, "value", None)
+    return isinstance(call, ast.Call) and _dotted(call.func).endswith("backward")
+
+
+def _sources_of_loss(function: ast.AST) -> set[str]:
+    statements, waiting = [], list(_statements(function))
+    while waiting:
+        statements.append(node := waiting.pop())
+        waiting += [] if isinstance(node, ast.FunctionDef | ast.ClassDef) else _statements(node)
+    returns_loss = getattr(function, "name", "") in _STEP_METHODS
+    seeds = [s for s in statements if _calls_backward(s) or (returns_loss and isinstance(s, ast.Return))]
+    sources = {name for seed in seeds for name in _names(seed)}
+    while more := {n for s in statements if _written(s) & sources for n in _names(getattr(s, "value", None))} - sources:
+        sources |= more
+    return sources
+
+
+def _is_recurrence(loop: ast.AST) -> bool:
+    """Whether each turn runs tensor code on the result of the one before, other than to add to it."""
+    text, read = ast.unparse(loop), set[str]()
+    if not isinstance(loop, ast.For | ast.While) or not re.search(r"torch\.|self\.\w+\(|F\.|@", text):
+        return False
+    written: set[str] = set()
+    for statement in sorted((n for n in ast.walk(loop) if isinstance(n, ast.Assign)), key=lambda node: node.lineno):
+        value = statement.value
+        targets = {
+            name for target in statement.targets if not isinstance(target, ast.Subscript) for name in _names(target)
+        }
+        adds = isinstance(value, ast.BinOp) and isinstance(value.left, ast.Name) and {value.left.id} == targets
+        read |= _names(value.right if adds and isinstance(value, ast.BinOp) else value) - written
+        if targets & read:
+            return True
+        written |= targets
+    return False

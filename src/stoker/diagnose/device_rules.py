@@ -1,0 +1,154 @@
+"""A GPU that has less work than it could do."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from stoker.diagnose.activities import hottest_lines, total
+from stoker.diagnose.findings import MACHINE, MODEL, Finding, Note, seconds
+from stoker.diagnose.loaders import loaders_of
+from stoker.diagnose.run import Run, Track
+from stoker.diagnose.timeline import INPUT_PHASES, MODEL_PHASES
+
+_SYNCS = re.compile(
+    r"\.(item|cpu|tolist|numpy|synchronize)( |$)|(^| )(float|int|bool|print)$|Tensor\.__(format|repr)__"
+)
+_NOTABLE_SHARE = 0.05
+
+
+def _busy_share(run: Run) -> float | None:
+    """Of the busiest GPU, during the loop."""
+    return max(
+        (float(np.mean([each["busy"] for each in readings])) for readings in run.gpu_readings().values()), default=None
+    )
+
+
+def syncs(track: Track) -> Iterator[Finding]:
+    """Waiting for a busy device costs nothing. The cost is the host's work afterwards, which it then waits for."""
+    if not len(track.process.lags):
+        return
+    waiting = track.unexplained(
+        lambda each: _SYNCS.search(each.spot.trail) and each.phase not in ("startup", "evaluation")
+    )
+    drained = sum(each.host_s - each.seconds for each in waiting)
+    timeline = track.timeline
+    between = timeline.in_phase("other", "callbacks", *INPUT_PHASES) & (timeline.edges[1:] <= timeline.loop_end)
+    idle = float(timeline.exposed[between].sum())
+    if min(drained, idle) > _NOTABLE_SHARE * track.run.wall_s:
+        yield Finding(
+            "device-syncs",
+            MODEL,
+            "Reading a value from the GPU makes the host wait, so the GPU runs dry before the next step is queued.",
+            "Keep sums on the GPU, and read them every 50 or 100 steps.",
+            min(drained, idle),
+            [f"The host waited {seconds(drained)} for the GPU, and the GPU then {seconds(idle)} for the host."],
+            hottest_lines(waiting),
+        )
+
+
+def host_bound(track: Track) -> Iterator[Finding]:
+    """The GPU finishes each operation before Python has launched the next."""
+    timeline, run = track.timeline, track.run
+    if not len(track.process.lags) or track.steps < 5:
+        return
+    passes = timeline.in_phase(*MODEL_PHASES)
+    spent = timeline.total(*MODEL_PHASES) - total(each for each in track.explained if each.phase in MODEL_PHASES)
+    queued = float(np.median(timeline.lags[1:][timeline.in_phase("backward", "compute")[:-1]])) if passes.any() else 0.0
+    busy = _busy_share(run)
+    idle_s = 0.5 * spent if busy is None else spent - busy * timeline.loop_s
+    if queued > 0.05 * spent / track.steps or spent < 0.4 * timeline.loop_s or idle_s < 0.35 * spent:
+        return
+    evidence = [
+        f"When a backward pass had been launched, the GPU had only {seconds(queued)} of it left.",
+        "Its use was not readable, so the saving assumes half."
+        if busy is None
+        else f"It was busy {busy:.0%} of the time.",
+    ]
+    if track.facts.get("environment", {}).get("CUDA_LAUNCH_BLOCKING") == "1":
+        cause = "CUDA_LAUNCH_BLOCKING is set, so the host waits for every kernel."
+        lines = run.code.find("CUDA_LAUNCH_BLOCKING")
+        yield Finding("launch-blocking", MODEL, cause, "Unset it.", min(idle_s, spent - idle_s), evidence, lines)
+        return
+    used = max(
+        (each["used"] / each["total"] for readings in run.gpu_readings().values() for each in readings), default=None
+    )
+    roomy = used is not None and used < 0.5
+    sized = [line for loader in loaders_of(track) if not loader.evaluates for line in loader.made_at("batch_size")[:1]]
+    yield Finding(
+        "small-batches" if roomy else "host-bound",
+        MODEL,
+        "The GPU is underused: it finishes each operation before Python has launched the next.",
+        "Raise the batch size, or use torch.compile(mode='reduce-overhead')."
+        if roomy
+        else "Use torch.compile(mode='reduce-overhead').",
+        0.8 * idle_s,
+        evidence + [f"Only {used:.0%} of its memory is in use."] * roomy if used is not None else evidence,
+        [*(sized if roomy else []), *track.lines_of("model", "backward")],
+        changes_results=True,
+    )
+
+
+def unused_gpu(track: Track) -> Iterator[Finding]:
+    spent, busy = track.timeline.total(*MODEL_PHASES), _busy_share(track.run)
+    hidden = track.facts.get("environment", {}).get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if (
+        track.model.get("device") == "cpu"
+        and busy is not None
+        and busy < 0.05
+        and not hidden
+        and spent > 0.02 * track.steps
+    ):
+        yield Finding(
+            "unused-gpu",
+            MACHINE,
+            "The model is on the CPU, while a GPU is idle.",
+            "Move the model and each batch there with .to('cuda').",
+            0.8 * spent,
+            [f"The passes took {seconds(spent)}. The saving assumes that the GPU is five times as fast."],
+            track.lines_of("model"),
+            changes_results=True,
+        )
+
+
+def device_notes(run: Run) -> Iterator[Note]:
+    facts, model = run.lead.facts, run.lead.model
+    if model.get("device") != "cuda":
+        return
+    if facts.get("deterministic"):
+        yield Note(
+            "deterministic", "Deterministic kernels are on, and can be much slower.", run.code.find("deterministic")[:3]
+        )
+    elif (
+        model["convolutions"]
+        and not facts.get("cudnn_benchmark")
+        and all(each.totals["shapes"] <= 2 for each in loaders_of(run.lead))
+    ):
+        yield Note(
+            "cudnn-benchmark-off",
+            "Input shapes are fixed, so torch.backends.cudnn.benchmark = True may speed up convolutions.",
+        )
+    if facts.get("cuda_capability", 0) >= 8 and model["dtype"] == "float32" and not facts.get("tf32"):
+        yield Note(
+            "tf32-off",
+            "Matrix products are in full float32. TF32 or bfloat16 autocast is often faster, and changes results.",
+        )
+    used = {
+        number: readings
+        for number, readings in run.gpu_readings().items()
+        if max(each["busy"] for each in readings) > 0.05
+    }
+    busy = [float(np.mean([each["busy"] for each in readings])) for readings in used.values()]
+    if len(busy) > 1 and max(busy) - min(busy) > 0.3:
+        yield Note("gpu-imbalance", f"The GPUs are unevenly loaded: from {min(busy):.0%} to {max(busy):.0%} busy.")
+    for number, readings in used.items():
+        quarters = [
+            np.mean([each["used"] / each["total"] for each in part])
+            for part in np.array_split(np.array(readings), 4)
+            if len(part)
+        ]
+        if len(readings) >= 8 and min(np.diff(quarters)) > 0.01 and quarters[-1] - quarters[1] > 0.05:
+            yield Note(
+                "gpu-memory-growth",
+                f"GPU {number}'s memory grew steadily, from {quarters[0]:.0%} to {quarters[-1]:.0%} full.",
+            )

@@ -1,0 +1,136 @@
+"""Run every rule over a record, and say what limited the run."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from stoker.diagnose import attribution, device_rules, input_rules, loop_rules, machine_rules, model_rules, rank_rules
+from stoker.diagnose.findings import DATA, LEAST_SHARE, LOOP, MODEL, Finding, Note, seconds
+from stoker.diagnose.loaders import loaders_of
+from stoker.diagnose.run import Run, Track
+from stoker.diagnose.timeline import INPUT_PHASES, MODEL_PHASES
+from stoker.record.types import Record
+
+# In this order: a rule marks the samples that it explains, and later rules see only the rest.
+_RULES: list[Callable[[Track], Iterator[Finding]]] = [
+    model_rules.anomaly_mode,
+    model_rules.tracer,
+    loop_rules.keras_calls,
+    input_rules.input_waits,
+    attribution.general,
+    loop_rules.automatic_collections,
+    loop_rules.frequent_checkpoints,
+    loop_rules.frequent_evaluation,
+    loop_rules.recompiles,
+    model_rules.slow_bfloat16,
+    model_rules.keras_eager,
+    model_rules.slow_optimizer,
+    model_rules.padding,
+    model_rules.tiny_batches,
+    model_rules.slowing_passes,
+    model_rules.outlier_steps,
+    machine_rules.thread_counts,
+    machine_rules.worker_thread_pools,
+    device_rules.syncs,
+    device_rules.host_bound,
+    device_rules.unused_gpu,
+    rank_rules.needless_gradient_syncs,
+]
+_LIMITS = {
+    "The model": MODEL_PHASES,
+    "Start-up": ("startup", "compile"),
+    "Data": INPUT_PHASES,
+    "Validation": ("evaluation",),
+    "Communication": ("communication",),
+    "Work between steps": ("other", "callbacks", "checkpoint", "gc"),
+}
+
+
+@dataclass
+class Diagnosis:
+    run: Run
+    verdict: str
+    findings: list[Finding]
+    notes: list[Note]
+
+
+def diagnose(record: Record) -> Diagnosis:
+    run = Run(record)
+    notes = [Note("damaged-record", text) for text in record.warnings]
+    for track in run.ranks:
+        if reason := track.facts.get("failed"):
+            when = seconds(track.process.end / 1e6)
+            notes.append(
+                Note("probe-failed", f"Profiling stopped after {when} ({reason}); later time counts as other.")
+            )
+    by_rank = [_findings_of(track, notes) for track in run.ranks]
+    findings = by_rank[0] if len(by_rank) == 1 else rank_rules.combine(run, by_rank)
+    findings = [finding for finding in findings if finding.saving_s >= LEAST_SHARE * run.wall_s]
+    findings.sort(key=lambda finding: -finding.saving_s)
+    notes += [*machine_rules.machine_notes(run), *device_rules.device_notes(run)]
+    if run.lead.facts.get("by_signal") is False:
+        notes.append(
+            Note(
+                "thread-sampling",
+                "Stacks were sampled from another thread, which undercounts pure Python. Phases are exact.",
+            )
+        )
+    return Diagnosis(run, _verdict(run, findings), findings, notes)
+
+
+def _findings_of(track: Track, notes: list[Note]) -> list[Finding]:
+    findings: list[Finding] = []
+    for rule in _RULES:
+        try:
+            findings += list(rule(track))
+        except (KeyError, TypeError, IndexError, ValueError, ZeroDivisionError) as error:  # a damaged record
+            notes.append(Note("rule-failed", f"The check {rule.__name__} could not read the record: {error!r}."))
+    # A faster step helps only until the loader's workers cannot keep up.
+    timeline = track.timeline
+    producing = max(
+        (
+            each.work_cpu_s / each.workers if each.site["kind"] != "torch" else each.work_s / each.workers
+            for each in loaders_of(track)
+            if each.workers and not each.evaluates
+        ),
+        default=0.0,
+    )
+    headroom = max(0.0, timeline.loop_s - producing)
+    for finding in findings:
+        if (
+            producing
+            and finding.area in (LOOP, MODEL)
+            and finding.saving_s > headroom + (timeline.edges[-1] - timeline.loop_end)
+        ):
+            finding.evidence.append("The saving stops where the loader would become the limit.")
+            finding.saving_s = headroom
+    return findings
+
+
+def _verdict(run: Run, findings: list[Finding]) -> str:
+    timeline, wall = run.lead.timeline, seconds(run.wall_s)
+    if not run.record.processes:
+        return f"No Python process was seen in this run of {wall}, so there is nothing to diagnose."
+    if not run.lead.steps:
+        where = "its hottest lines are below" if run.lead.activities else "it was too short to sample"
+        return f"No training step was seen in this run of {wall}; {where}. Mark steps with stoker.step()."
+    if findings:
+        top = findings[0]
+        share = top.saving_s / run.wall_s
+        lead = f"{top.area} {'limited' if share >= 0.15 else 'slowed'} this run"
+        return f"{lead}: the first fix below would save about {seconds(top.saving_s)} of {wall} ({share:.0%})."
+    times = {name: float(timeline.durations[timeline.in_phase(*phases)].sum()) for name, phases in _LIMITS.items()}
+    # While the device works through its queue, the model is the limit whatever the host is doing.
+    for name in ("Data", "Work between steps"):
+        exposed = float(timeline.exposed[timeline.in_phase(*_LIMITS[name])].sum())
+        times["The model"] += times[name] - exposed
+        times[name] = exposed
+    limit = max(times, key=times.__getitem__)
+    others = [
+        f"{name} {times[key] / run.wall_s:.0%}"
+        for key, name in (("The model", "the model"), (DATA, "waiting for data"))
+        if key != limit
+    ]
+    return (
+        f"{limit} limited this run, with {times[limit] / run.wall_s:.0%} of {wall} ({', '.join(others)}), "
+        "and nothing is worth fixing."
+    )

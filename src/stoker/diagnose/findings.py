@@ -1,0 +1,67 @@
+"""What a diagnosis says."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+MOST_LOCATIONS = 3
+LEAST_SHARE = 0.03  # of the run: no smaller saving is reported
+
+# What a finding's time was spent on, as the subject of the verdict.
+DATA, LOOP, START, MACHINE, MODEL, RANKS = (
+    "Data",
+    "Work between steps",
+    "Start-up",
+    "The use of the machine",
+    "Avoidable work in the model",
+    "Waiting for other ranks",
+)
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+
+@dataclass
+class Finding:
+    name: str  # stable, for programs and for `stoker compare`
+    area: str
+    cause: str
+    fix: str
+    saving_s: float
+    evidence: list[str]
+    locations: list[Location] = field(default_factory=list)
+    changes_results: bool = False
+
+    def __post_init__(self) -> None:
+        self.locations = list(dict.fromkeys(self.locations))[:MOST_LOCATIONS]
+
+
+@dataclass
+class Note:
+    """Worth knowing, but with no saving that one run can put a number on."""
+
+    name: str
+    text: str
+    locations: list[Location] = field(default_factory=list)
+
+
+def seconds(value: float) -> str:
+    if value >= 600:
+        return f"{value / 60:,.0f} min" if value < 7200 else f"{value / 3600:,.1f} h"
+    if value >= 0.1 or value == 0:
+        return f"{value:,.0f} s" if value >= 100 else f"{value:.1f} s" if value >= 1 else f"{value:.2f} s"
+    return f"{value * 1e3:.3g} ms" if value >= 1e-4 else f"{value * 1e6:.2g} µs"
+
+
+def ranges(numbers: Iterable[int], most: int = 3) -> str:
+    """ "11 to 20, 41 and 2 more places"."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    shown = ", ".join(f"{first:,}" if first == last else f"{first:,} to {last:,}" for first, last in runs[:most])
+    return shown if len(runs) <= most else f"{shown} and so on"

@@ -1,0 +1,302 @@
+"""Why training waits for its input."""
+
+import re
+from collections.abc import Iterator
+
+from stoker.diagnose.activities import Activity, hottest_lines, main_callee
+from stoker.diagnose.causes import Cause, known_cause
+from stoker.diagnose.findings import DATA, MACHINE, Finding, Location, seconds
+from stoker.diagnose.loaders import Loader, loaders_of
+from stoker.diagnose.run import Track
+from stoker.diagnose.timeline import LOADER_KINDS
+from stoker.record import labels
+
+# Below these shares of the run, waiting for input is ordinary in a sound script.
+_WAIT_SHARE, _ROW_BY_ROW_SHARE, _TURNOVER_SHARE = 0.1, 0.15, 0.08
+_TRIVIAL_SAMPLE_S = 30e-6
+_UNKNOWN_REMOVABLE = 0.93
+
+
+def input_waits(track: Track) -> Iterator[Finding]:
+    for loader in loaders_of(track):
+        restarts = _new_iterator_each_batch(loader)
+        findings = [restarts] if restarts else [*filter(None, [_worker_restarts(loader)]), *_slow_batches(loader)]
+        if findings:
+            track.explained.update(each for each in track.activities if each.loader == loader.number)
+        yield from findings
+
+
+def _waiting(loader: Loader) -> str:
+    who = "Evaluation" if loader.evaluates else "Training"
+    share, each = loader.wait_s / loader.track.run.wall_s, loader.wait_s / max(loader.totals["batches"], 1)
+    workers = f"{loader.workers} worker{'s' * (loader.workers > 1)}" if loader.workers else "no workers"
+    return (
+        f"{who} waited {seconds(loader.wait_s)} for batches ({share:.0%} of the run, {seconds(each)} each), "
+        f"with {workers}."
+    )
+
+
+def _new_iterator_each_batch(loader: Loader) -> Finding | None:
+    passes, batches = loader.totals["passes"], loader.totals["batches"]
+    one_batch = 0 < (loader.site.get("samples") or 0) <= (loader.site.get("batch_size") or 0)
+    if passes < 8 or batches > 1.5 * passes or loader.site["kind"] != "torch" or one_batch:
+        return None
+    spent = loader.waited(*LOADER_KINDS)
+    if loader.workers:
+        overhead = spent - batches * 0.0005
+    else:  # the batch itself must be made either way
+        overhead = spent - sum(
+            each.seconds for each in loader.work if "fetch" in _all_modules(each) or each.spot.under_library
+        )
+    dropping = loader.track.unexplained(lambda a: a.phase == "other" and a.spot.native == "next")  # frees its order
+    overhead += sum(each.seconds for each in dropping)
+    if overhead < _TURNOVER_SHARE * loader.track.run.wall_s:
+        return None
+    loader.track.explained.update(dropping)
+    return Finding(
+        "iterator-per-batch",
+        DATA,
+        "A new DataLoader iterator is made for every batch, which shuffles and starts its workers again.",
+        "Make the iterator once, before the loop, or write `for batch in loader`.",
+        overhead,
+        [f"{passes:,} iterators gave {batches:,} batches, and took {seconds(spent)}."],
+        [*loader.iterated_at(), *loader.made_at()],
+        changes_results=True,
+    )
+
+
+def _all_modules(activity: Activity) -> str:
+    return " ".join(frame.module for frame in activity.spot.beneath)
+
+
+def _turnover_s(loader: Loader) -> float:
+    """What starting and stopping workers costs, beyond making each pass's first batch."""
+    first_batches = loader.totals["passes"] * loader.work_s / max(loader.totals["batches"], 1)
+    return loader.waited(labels.LOADER_START, labels.LOADER_STOP) + max(
+        0.0, loader.waited(labels.FIRST_BATCH) - first_batches
+    )
+
+
+def _worker_restarts(loader: Loader) -> Finding | None:
+    passes = loader.totals["passes"]
+    if not loader.workers or loader.site["kind"] != "torch" or passes < 2:
+        return None
+    starts = sum(event["number"] == loader.number for event in loader.track.process.of_type("workers"))
+    restarted = len({worker.process.header["pid"] for worker in loader.worker_tracks}) > loader.workers
+    saving = _turnover_s(loader) * (passes - 1) / passes
+    if starts < 2 or not restarted or saving < _TURNOVER_SHARE * loader.track.run.wall_s:
+        return None
+    return Finding(
+        "worker-restarts",
+        DATA,
+        "The DataLoader's workers are started again for every epoch.",
+        "Make the loader once, before the epochs."
+        if loader.site.get("persistent")
+        else "Pass persistent_workers=True.",
+        saving,
+        [
+            f"{passes:,} passes each lost {seconds(_turnover_s(loader) / passes)} to starting and stopping workers.",
+            "Lasting workers draw other random numbers, and do not see later changes to the data set.",
+        ],
+        [*loader.made_at("persistent_workers|num_workers"), *loader.iterated_at()],
+        changes_results=True,
+    )
+
+
+def _slow_batches(loader: Loader) -> Iterator[Finding]:
+    wall_s = loader.track.run.wall_s
+    steady_s = loader.wait_s - (
+        max(0.0, _turnover_s(loader) - loader.waited(labels.LOADER_START, labels.LOADER_STOP)) if loader.workers else 0
+    )
+    if steady_s < 0.03 * wall_s:
+        return
+    if loader.site["kind"] == "stoker" and not any(
+        each.spot.under_library or (loader.workers and each.spot.users) for each in loader.work
+    ):
+        yield from _slow_stage(loader, steady_s)
+        return
+    if special := _pinned_workers(loader) or _needless_workers(loader, steady_s):
+        yield from [special] * (special.saving_s >= _WAIT_SHARE * wall_s)
+        return
+    findings = [
+        finding for cause, group in _groups(loader).items() if (finding := _slow_work(loader, cause, group, steady_s))
+    ]
+    count, saving = loader.best_workers() if loader.site["kind"] == "torch" else (0, 0.0)
+    best = max(findings, key=lambda finding: finding.saving_s, default=None)
+    # Where the work is a wait, that is the cause to name, and more workers are the usual way to mend it.
+    if best is not None and best.name in ("input-latency", "slow-storage"):
+        best.saving_s = max(best.saving_s, saving)
+    if saving >= _WAIT_SHARE * wall_s and (
+        best is None or saving > best.saving_s or best.name == "image-preprocessing"
+    ):
+        findings = [*(finding for finding in findings if finding is not best), _too_few_workers(loader, count, saving)]
+    elif best is not None and loader.site["kind"] == "torch":
+        if saving >= 0.03 * wall_s:
+            best.fix += f" Or set num_workers={count}, which would save about {seconds(saving)}."
+        elif best.name != "row-by-row":
+            best.evidence.append("More workers would not help: the cores are already busy.")
+    yield from findings
+
+
+def _groups(loader: Loader) -> dict[Cause | None, list[Activity]]:
+    """By known cause."""
+    groups: dict[Cause | None, list[Activity]] = {}
+    for activity in loader.work:
+        groups.setdefault(known_cause(activity.spot.trail, "input"), []).append(activity)
+    return groups
+
+
+def _slow_work(loader: Loader, cause: Cause | None, group: list[Activity], steady_s: float) -> Finding | None:
+    wall_s, everything = loader.track.run.wall_s, sum(each.host_s for each in loader.work)
+    own = [each for each in group if each.spot.under_library or (loader.site["kind"] != "torch" and each.spot.users)]
+    samples = loader.totals["batches"] * (loader.site.get("batch_size") or 1)
+    trivial = cause is None and loader.site["kind"] == "torch" and loader.work_s < _TRIVIAL_SAMPLE_S * samples
+    if cause is None and not trivial:
+        group = own if sum(each.host_s for each in own) > 0.3 * sum(each.host_s for each in group) else group
+    share = sum(each.host_s for each in group) / everything
+    saving = loader.saving_from_less_work(
+        share * (cause.removable if cause else 0.85 if trivial else _UNKNOWN_REMOVABLE)
+    )
+    saving = min(saving, steady_s + max(0.0, saving - loader.wait_s))
+    least = cause.least_share if cause else _ROW_BY_ROW_SHARE if trivial else _WAIT_SHARE
+    if saving < least * wall_s or share < 0.15:
+        return None
+    lines = hottest_lines(own)
+    settings = loader.track.run.code.find(cause.setting)[:2] if cause and cause.setting else []
+    lines = (
+        [*settings, *lines[:1], *loader.made_at()[:1], *lines[1:]]
+        if len(lines) < 2 or (cause and cause.waits)
+        else [*lines[:2], *loader.made_at()]
+    )
+    evidence = [_waiting(loader), f"This is {share:.0%} of the work of making them."]
+    if cause:
+        return Finding(cause.name, DATA, cause.cause, cause.fix, saving, evidence, lines, cause.changes_results)
+    if trivial:
+        return Finding(
+            "row-by-row",
+            DATA,
+            "Training waits for input: the DataLoader fetches small rows one at a time and collates them.",
+            "Index whole batches: `for rows in torch.randperm(n).split(batch_size): x = data[rows]`.",
+            saving,
+            [
+                _waiting(loader),
+                f"Each sample takes only {seconds(loader.work_s / samples)}, nearly all of it overhead.",
+            ],
+            [*loader.made_at("batch_size")[::-1], *loader.iterated_at()[:1], *lines],
+            changes_results=True,
+        )
+    if loader.work_cpu_s < 0.4 * loader.work_s and share > 0.5:
+        faults = sum(each.used("major_faults", 0, wall_s) for each in loader.worker_tracks or [loader.track])
+        evidence.append(f"Only {loader.work_cpu_s / loader.work_s:.0%} of that work is on the CPU.")
+        evidence += [f"{faults:,.0f} pages had to come from the disk."] * (faults > 100)
+        cause_text = "Training waits for input: reading each sample waits for storage."
+        return Finding(
+            "slow-storage",
+            DATA,
+            cause_text,
+            "Copy the data to a local SSD, or pack it into fewer files.",
+            saving,
+            evidence,
+            lines,
+        )
+    callee = main_callee(group)
+    function = max(own, key=lambda each: each.host_s).spot.users[-1].function.partition(".<locals>")[0] if own else ""
+    subject = f"the call to {callee}" if callee else f"Python code in {function}" if function else "the data set"
+    return Finding(
+        "slow-sample",
+        DATA,
+        f"Training waits for input: {subject} is slow to load or prepare each sample.",
+        "Do it once and keep the result, if it is the same in every epoch; or do it on whole arrays.",
+        saving,
+        evidence,
+        lines,
+    )
+
+
+def _too_few_workers(loader: Loader, count: int, saving: float) -> Finding:
+    own = [each for each in loader.work if each.spot.under_library]
+    busy = loader.work_cpu_s / max(loader.work_s, 1e-9)
+    cause = (
+        "has too few workers" if loader.workers else "has no workers, so the training process loads every batch itself"
+    )
+    return Finding(
+        "too-few-workers" if loader.workers else "no-workers",
+        DATA,
+        f"Training waits for input: the DataLoader {cause}.",
+        f"Set num_workers={count} and persistent_workers=True.",
+        saving,
+        [
+            _waiting(loader),
+            f"The work is {busy:.0%} CPU, and {loader.track.run.cores:g} core(s) are there for it and the model.",
+        ],
+        [*loader.made_at()[:1], *hottest_lines(own)[:1], *loader.made_at()[1:]],
+        changes_results=True,
+    )
+
+
+def _needless_workers(loader: Loader, steady_s: float) -> Finding | None:
+    if (
+        not loader.workers
+        or loader.site["kind"] != "torch"
+        or not loader.worker_tracks
+        or loader.work_s > 0.6 * steady_s
+    ):
+        return None
+    spent = loader.waited(*LOADER_KINDS)
+    return Finding(
+        "needless-workers",
+        DATA,
+        "Training waits for input: handing batches over from the workers costs more than making them.",
+        "Set num_workers=0, or return fewer and smaller objects from each sample.",
+        steady_s - 0.7 * loader.work_s + loader.track.used_in_loop("queued_s") / 2,
+        [
+            _waiting(loader),
+            f"The workers needed only {seconds(loader.work_s)} of the {seconds(spent)} that the loader took.",
+        ],
+        [*loader.made_at(), *loader.iterated_at()],
+        changes_results=True,
+    )
+
+
+def _pinned_workers(loader: Loader) -> Finding | None:
+    allowed = max((worker.facts.get("affinity", 0) for worker in loader.worker_tracks), default=0)
+    usable = min(loader.workers, int(loader.track.run.cores))
+    queued = sum(worker.used("queued_s", 0, loader.track.run.wall_s) for worker in loader.worker_tracks)
+    cpu_s = loader.track.used_in_loop("cpu_s") + loader.work_cpu_s
+    shared = 0 < allowed < usable and cpu_s < 0.8 * usable * loader.track.timeline.loop_s
+    if not shared or queued < 0.25 * loader.work_s:
+        return None
+    now = loader.consumer_s + loader.wait_s
+    return Finding(
+        "pinned-workers",
+        MACHINE,
+        f"Training waits for input: the DataLoader's workers are pinned to {allowed} core(s).",
+        "Remove the pinning, or call os.sched_setaffinity(0, range(os.cpu_count())) in worker_init_fn.",
+        min(loader.wait_s, now - max(loader.consumer_s, cpu_s / loader.track.run.cores, loader.work_cpu_s / usable)),
+        [_waiting(loader), f"They queued {seconds(queued)} for a core while others were idle."],
+        [*loader.track.run.code.find(r"sched_setaffinity|cpu_affinity|OMP_PROC_BIND"), *loader.made_at()],
+    )
+
+
+def _slow_stage(loader: Loader, steady_s: float) -> Iterator[Finding]:
+    """Stoker's own loader, which times its stages itself."""
+    if steady_s < _WAIT_SHARE * loader.track.run.wall_s or not loader.stages:
+        return
+    slowest = max(loader.stages, key=lambda stage: stage["wall_s"])
+    share, cores = slowest["wall_s"] / loader.work_s, loader.track.run.cores
+    if re.match("read", slowest["name"]) and slowest["cpu_s"] < slowest["wall_s"] / 2:
+        fix, removable = "Copy the data to a local disk, or raise workers so that reads overlap.", 0.9
+    elif loader.workers < cores:
+        fix, removable = f"Raise workers to {cores:.0f}.", 1 - max(loader.workers, 1) / cores
+    else:
+        fix, removable = "Store the images nearer the size that the model takes, or run on more cores.", 0.65
+    lines: list[Location] = [*loader.made_at("workers"), *loader.iterated_at()]
+    yield Finding(
+        "slow-stage",
+        DATA,
+        f"Training waits for input: the loader's slowest stage is {slowest['name']}.",
+        fix,
+        min(steady_s, loader.saving_from_less_work(share * removable)),
+        [_waiting(loader), f"That stage is {share:.0%} of the loader's work."],
+        lines,
+    )

@@ -1,0 +1,150 @@
+"""What a loader did, and what would follow from changing it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stoker.diagnose.activities import Activity
+from stoker.diagnose.findings import Location
+from stoker.diagnose.run import Track
+from stoker.diagnose.timeline import LOADER_KINDS
+from stoker.record import labels
+
+# Measured with forked workers and small batches; spawned ones cost far more.
+_WORKER_START_S, _HANDOVER_S = 0.02, 0.0004
+_MOST_WAITING_WORKERS = 16
+
+
+@dataclass
+class Loader:
+    track: Track
+    site: dict[str, Any]
+
+    @property
+    def number(self) -> int:
+        return int(self.site["number"])
+
+    @property
+    def workers(self) -> int:
+        return int(self.site.get("workers") or 0)
+
+    def latest(self, kind: str) -> dict[str, Any]:
+        return next((e for e in reversed(self.track.process.of_type(kind)) if e["number"] == self.number), {})
+
+    @cached_property
+    def totals(self) -> dict[str, Any]:
+        return {"passes": 0, "batches": 0, "shapes": 0, "cpu_s": 0.0, "process_cpu_s": 0.0} | self.latest(
+            "loader_totals"
+        )
+
+    def waited(self, *kinds: str) -> float:
+        """While the device was idle. A pass before training began is start-up, and is judged there."""
+        timeline = self.track.timeline
+        spans = timeline.of_kind(*kinds, loader=self.number) & ~timeline.in_phase("startup")
+        return float(timeline.exposed[spans].sum())
+
+    @cached_property
+    def evaluates(self) -> bool:
+        timeline = self.track.timeline
+        return bool((timeline.of_kind(*LOADER_KINDS, loader=self.number) & timeline.in_phase("evaluation")).any())
+
+    @cached_property
+    def worker_tracks(self) -> list[Track]:
+        return self.track.run.workers_of(self.track, self.number)
+
+    @cached_property
+    def work(self) -> list[Activity]:
+        """The making of batches, wherever it ran."""
+        return [each for each in self._activities() if not each.spot.importing]
+
+    def _activities(self) -> list[Activity]:
+        if self.site["kind"] != "torch" and self.workers:
+            return [each for each in self.track.activities if each.kind == labels.THREAD and each.phase != "startup"]
+        if self.workers:
+            return [each for worker in self.worker_tracks for each in worker.activities if each.kind == labels.FETCH]
+        return [each for each in self.track.activities if each.loader == self.number and each.phase != "startup"]
+
+    @cached_property
+    def work_s(self) -> float:
+        if not self.workers:
+            return self.waited(*LOADER_KINDS)
+        if self.site["kind"] == "stoker":
+            return float(sum(stage["wall_s"] for stage in self.stages))
+        if self.site["kind"] == "keras":
+            return float(self.totals.get("work_s", 0.0))
+        return sum(float(w.timeline.durations[w.timeline.of_kind(labels.FETCH)].sum()) for w in self.worker_tracks)
+
+    @property
+    def stages(self) -> list[dict[str, Any]]:
+        return list(self.latest("loader_stages").get("times", {}).get("stages", []))
+
+    @cached_property
+    def work_cpu_s(self) -> float:
+        if self.site["kind"] == "stoker":
+            return float(sum(stage["cpu_s"] for stage in self.stages))
+        if self.workers and self.site["kind"] == "torch":
+            return min(self.work_s, sum(activity.cpu_s for activity in self.work))
+        return min(self.work_s, float(self.totals["cpu_s"]))
+
+    @cached_property
+    def wait_s(self) -> float:
+        return self.waited(labels.INPUT, labels.FIRST_BATCH) if self.workers else self.work_s
+
+    @cached_property
+    def consumer_s(self) -> float:
+        """The time during which workers could be making the next batches."""
+        timeline = self.track.timeline
+        span = timeline.total("evaluation") if self.evaluates else timeline.loop_s - timeline.total("evaluation")
+        return max(0.0, span - self.waited(*LOADER_KINDS))
+
+    def saving_from_less_work(self, share: float) -> float:
+        """If this share of the work were gone. Workers hide what fits beside the steps, so that saves nothing."""
+        if not self.workers:
+            return share * self.work_s
+        producing = (1 - share) * max(self.work_s / self.workers, min(self.wait_s, self.work_s))
+        first = self.waited(labels.FIRST_BATCH)
+        steady = min(self.wait_s - first, max(0.0, self.consumer_s + self.wait_s - max(self.consumer_s, producing)))
+        handover = min(steady, _HANDOVER_S * self.totals["batches"])
+        # Busy workers also keep the training process off its core.
+        crowding = self.track.used_in_loop("queued_s") * self.consumer_s / max(self.consumer_s + self.wait_s, 1e-9)
+        return share * (first + crowding) + steady - handover
+
+    def best_workers(self) -> tuple[int, float]:
+        """A worker count, and its saving. Workers overlap waiting without limit, but cannot add cores."""
+        cores, timeline = self.track.run.cores, self.track.timeline
+        busy = self.work_cpu_s / max(self.work_s, 1e-9)
+        wanted = math.ceil(self.work_s / max(self.consumer_s, 1e-3))
+        count = max(
+            1, min(max(wanted, 2), _MOST_WAITING_WORKERS if busy < 0.5 else 256, math.ceil(cores / max(busy, 0.05)))
+        )
+        if count <= self.workers:
+            return self.workers, 0.0
+        own_cpu_s = max(0.0, self.track.used_in_loop("cpu_s") - self.totals["process_cpu_s"])
+        own_cpu_s *= min(1.0, self.consumer_s / max(timeline.loop_s - self.wait_s, 1e-9))
+        handover = 0 if self.workers else _HANDOVER_S * self.totals["batches"]
+        after = max(
+            self.consumer_s + handover, (own_cpu_s + self.work_cpu_s + 2 * handover) / cores, self.work_s / count
+        )
+        # Every pass begins with nothing prefetched.
+        after += self.totals["passes"] * (_WORKER_START_S + self.work_s / max(self.totals["batches"], 1))
+        return count, max(0.0, min(self.wait_s, self.consumer_s + self.wait_s - after))
+
+    def made_at(self, setting: str = "num_workers") -> list[Location]:
+        """Where to change a setting of this loader."""
+        code = self.track.run.code
+        made = self.track.process.stacks.get(self.site.get("made") or 0)
+        frames = self.track.users_frames(self.site.get("made"))
+        if made and frames and (made.frames[-1].is_users or self.site["kind"] == "stoker"):
+            return [*code.find_in(frames[0], setting), Location(frames[0].file, frames[0].line)]
+        # A framework made it, or remade it, from settings given elsewhere.
+        elsewhere = code.find(setting) or code.find(r"DataLoader\(|TrainingArguments\(")
+        return [*elsewhere[:1], *(Location(frame.file, frame.line) for frame in frames[:1])]
+
+    def iterated_at(self) -> list[Location]:
+        sites = [site for site in self.track.process.sites("pass") if site["number"] == self.number] or [self.site]
+        return [Location(frame.file, frame.line) for frame in self.track.users_frames(sites[-1]["stack"])[:2]]
+
+
+def loaders_of(track: Track) -> list[Loader]:
+    return [Loader(track, site) for site in track.process.sites("loader")]

@@ -1,0 +1,155 @@
+"""Work around the steps that is right in itself, but done too often."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stoker.diagnose.activities import hottest_lines, total
+from stoker.diagnose.findings import LOOP, MODEL, Finding, Location, seconds
+from stoker.diagnose.loaders import loaders_of
+from stoker.diagnose.run import Track
+from stoker.record import labels
+
+_CHECKPOINT_SHARE, _COLLECTION_SHARE = 0.06, 0.06
+_FREQUENT_EVALUATION_SHARE, _ANY_EVALUATION_SHARE = 0.15, 0.4
+
+
+def _occasions(track: Track, phase: str) -> int:
+    """In how many gaps between steps the phase occurs."""
+    timeline = track.timeline
+    return len(np.unique(np.searchsorted(timeline.step_ends, timeline.edges[:-1][timeline.in_phase(phase)], "right")))
+
+
+def _epochs(track: Track) -> int:
+    return max((loader.totals["passes"] for loader in loaders_of(track) if not loader.evaluates), default=0)
+
+
+def _exposed(track: Track, phase: str) -> float:
+    return float(track.timeline.exposed[track.timeline.in_phase(phase)].sum())
+
+
+def frequent_checkpoints(track: Track) -> Iterator[Finding]:
+    spent, count = _exposed(track, "checkpoint"), _occasions(track, "checkpoint")
+    if count < 3 or spent < _CHECKPOINT_SHARE * track.run.wall_s:
+        return
+    saving = track.unexplained(lambda activity: activity.phase == "checkpoint")
+    kept = max(1, count // 20)
+    lines = hottest_lines(saving)
+    settings = track.run.code.find(r"save_steps|save_strategy|every_n_train_steps|save_freq|ModelCheckpoint\(")
+    by_framework = any(
+        each.spot.beneath and not each.spot.beneath[0].module.startswith(("torch", "safet")) for each in saving
+    )
+    yield Finding(
+        "frequent-checkpoints",
+        LOOP,
+        "Checkpoints are saved too often.",
+        f"Save every {track.steps // kept:,} steps, or every few minutes, "
+        f"instead of every {max(1, round(track.steps / count)):,}.",
+        spent * (count - kept) / count,
+        [f"{count:,} saves took {seconds(spent / count)} each, {spent / track.run.wall_s:.0%} of the run."],
+        [*settings[:2], *lines] if by_framework else lines,
+    )
+
+
+def frequent_evaluation(track: Track) -> Iterator[Finding]:
+    count, epochs = _occasions(track, "evaluation"), _epochs(track)
+    spent = track.timeline.total("evaluation") - total(a for a in track.explained if a.phase == "evaluation")
+    within_epochs = count > 2 * epochs + 1 if epochs else track.steps / max(count, 1) < 50
+    if count < 4 or spent < (_FREQUENT_EVALUATION_SHARE if within_epochs else _ANY_EVALUATION_SHARE) * track.run.wall_s:
+        return
+    activities = track.unexplained(lambda activity: activity.phase == "evaluation")
+    track.explained.update(activities)
+    # The edit is where the loop calls for evaluation, not where evaluation spends its time.
+    calls: dict[Location, float] = {}
+    for activity in activities:
+        driving = [frame for frame in activity.spot.users if (frame.file, frame.function) in track.spine][-1:]
+        for frame in driving:
+            calls[Location(frame.file, frame.line)] = calls.get(Location(frame.file, frame.line), 0) + activity.host_s
+    callers = sorted(calls, key=calls.__getitem__, reverse=True)[:1]
+    conditions = [found for caller in callers for found in track.run.code.condition_of(caller)]
+    settings = track.run.code.find(r"val_check_interval|eval_steps|eval_strategy|check_val_every|validation_freq")
+    per_sample = [s for s in track.process.sites("keras_call") if s["method"] == "predict" and s["calls"] >= 16]
+    kept = max(1, min(epochs, count // 5) or count // 10)
+    yield Finding(
+        "keras-predict-per-sample" if per_sample else "frequent-evaluation",
+        LOOP,
+        "Keras's predict() sets up a whole pipeline for each small call."
+        if per_sample
+        else "Validation runs too often.",
+        "Call model(x) or predict_on_batch(x) instead."
+        if per_sample
+        else (
+            f"Evaluate every {track.steps // kept:,} steps instead of every "
+            f"{max(1, round(track.steps / count)):,}, or on a subset."
+        ),
+        spent * (count - kept) / count,
+        [f"{count:,} evaluations took {seconds(spent / count)} each, {spent / track.run.wall_s:.0%} of the run."],
+        [*settings[:1], *callers, *conditions, *hottest_lines(activities)],
+    )
+
+
+def keras_calls(track: Track) -> Iterator[Finding]:
+    """`fit` or `predict` called for one batch at a time."""
+    calls = {site["method"]: site for site in track.process.sites("keras_call") if site["calls"] >= 16}
+    for method, site in calls.items():
+        if (method == "predict" and track.steps) or method not in ("fit", "predict") or track.steps > 6 * site["calls"]:
+            continue
+        frames = track.users_frames(site["stack"])[:1]
+        lines = [Location(frame.file, frame.line) for frame in frames]
+        setup = track.unexplained(lambda a, lines=lines: a.spot.lines[:1] == tuple(lines) and a.kind != labels.COMPUTE)  # type: ignore[misc]
+        track.explained.update(setup)
+        yield Finding(
+            f"keras-{method}-per-sample",
+            LOOP,
+            f"Keras's {method}() sets up a whole pipeline for each small call.",
+            f"Call {'train' if method == 'fit' else 'predict'}_on_batch() instead.",
+            0.95 * total(setup),
+            [f"It was called over {site['calls']:,} times, and setting up took {seconds(total(setup))}."],
+            lines,
+        )
+
+
+def automatic_collections(track: Track) -> Iterator[Finding]:
+    collecting = track.unexplained(
+        lambda a: a.phase == "gc" and not a.spot.importing and "gc.collect" not in a.spot.trail
+    )
+    spent, count = total(collecting), track.timeline.runs(track.timeline.in_phase("gc"))
+    if count < 3 or spent < _COLLECTION_SHARE * track.run.wall_s:
+        return
+    built = [
+        a
+        for a in track.activities
+        if a.phase == "startup" and a.spot.users and not a.spot.importing and not a.spot.beneath
+    ]
+    yield Finding(
+        "garbage-collection",
+        LOOP,
+        "Python's garbage collector keeps walking a large heap of long-lived objects.",
+        "Call gc.freeze() once the data is loaded, or keep the data in arrays. Do not turn the collector off.",
+        0.9 * spent,
+        [f"{count:,} full collections took {seconds(spent / count)} each, {spent / track.run.wall_s:.0%} of the run."],
+        [*hottest_lines(collecting)[:1], *hottest_lines(built)[:1], *track.run.code.find(r"gc\.set_threshold")],
+    )
+
+
+def recompiles(track: Track) -> Iterator[Finding]:
+    by_function: dict[tuple[str, int], list[dict[str, object]]] = {}
+    for site in track.process.sites("compile"):
+        by_function.setdefault((site["file"], site["line"]), []).append(site)
+    for (file, line), sites in by_function.items():
+        again = sites[2:]  # a second compilation, for evaluation or for dynamic shapes, is usual
+        if len(again) < 2:
+            continue
+        spent = sum(float(str(site["seconds"])) for site in sites[1:])
+        reason = next((site["reason"] for site in reversed(sites) if site["reason"]), None)
+        callers = [Location(frame.file, frame.line) for frame in track.users_frames(int(str(sites[-1]["stack"])))[:1]]
+        own = [Location(name, line) for name in track.process.sources if name.endswith(file.lstrip("."))]
+        yield Finding(
+            "recompiles",
+            MODEL,
+            f"torch.compile compiles {sites[0]['function']} again and again.",
+            "Pass changing numbers as tensors, and pad to a few shapes or pass dynamic=True.",
+            spent,
+            [f"It was compiled {len(sites)} times.", *([f"The last guard to fail: {reason}"] if reason else [])],
+            [*callers, *track.run.code.find(r"torch\.compile")[:1], *own[:1]],
+        )

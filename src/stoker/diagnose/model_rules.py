@@ -1,0 +1,284 @@
+"""Settings and habits that make the model's own passes slower than they need be."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from stoker.diagnose import patterns
+from stoker.diagnose.activities import hottest_lines, total
+from stoker.diagnose.findings import MODEL, Finding, ranges, seconds
+from stoker.diagnose.loaders import loaders_of
+from stoker.diagnose.run import Track
+from stoker.diagnose.timeline import MODEL_PHASES, Floats
+
+_NOTABLE_SHARE = 0.1
+
+
+def _passes_s(track: Track) -> float:
+    return track.timeline.total("forward", "backward", "compute")
+
+
+def anomaly_mode(track: Track) -> Iterator[Finding]:
+    tracing = track.unexplained(
+        lambda a: re.search(r"(^| )(traceback|linecache)\.|fx\.traceback", a.spot.trail) and a.phase != "startup"
+    )
+    if not any(event["facts"].get("anomaly_mode") for event in track.process.of_type("facts")):
+        return
+    track.explained.update(tracing)
+    # Each node's output is also checked for NaN, which for small tensors costs about as much as computing it.
+    checks = min(0.7 * track.timeline.total("backward"), total(tracing))
+    yield Finding(
+        "anomaly-mode",
+        MODEL,
+        "Autograd's anomaly detection is on: it records a traceback for every operation and checks every gradient.",
+        "Turn it off once the bug is found.",
+        total(tracing) + checks,
+        [f"Recording tracebacks took {seconds(total(tracing))}, and the checks about {seconds(checks)}."],
+        track.run.code.find(r"detect_anomaly") or track.lines_of("backward"),
+    )
+
+
+def tracer(track: Track) -> Iterator[Finding]:
+    if name := track.facts.get("tracer"):
+        own = name.rpartition(".")[2]
+        inside = track.unexplained(
+            lambda a: (
+                a.phase != "startup"
+                and (
+                    any(f.function.endswith(own) for f in a.spot.users)
+                    or re.search(r"(^| )(bdb|pdb|_?pydev|debugpy|coverage|trace)\.", a.spot.trail)
+                )
+            )
+        )
+        track.explained.update(inside)
+        python_s = sum(
+            a.seconds for a in track.activities if a.phase != "startup" and not a.spot.late and a not in inside
+        )
+        yield Finding(
+            "tracer",
+            MODEL,
+            "A debugger or coverage tool is tracing every line of Python.",
+            "Run without it.",
+            total(inside) + 0.3 * python_s,
+            [f"The trace function is {name}. The saving is a rough estimate."],
+            [*track.run.code.find(r"settrace|set_trace|debugpy|coverage"), *hottest_lines(inside)],
+        )
+
+
+def slow_bfloat16(track: Track) -> Iterator[Finding]:
+    model = track.model
+    if (
+        model.get("device") == "cpu"
+        and model["dtype"] in ("bfloat16", "float16")
+        and track.run.machine.get("bf16") is False
+    ):
+        yield Finding(
+            "emulated-half-precision",
+            MODEL,
+            f"The model runs in {model['dtype']} on a CPU that has no instructions for it.",
+            "Use float32 on this machine: turn autocast off.",
+            0.85 * _passes_s(track),
+            [
+                f"The passes took {seconds(_passes_s(track))}. Emulation is usually many times slower; "
+                "the saving is a rough estimate."
+            ],
+            track.run.code.find(r"autocast|bfloat16|float16|bf16|\.half\(") or track.lines_of("model"),
+            changes_results=True,
+        )
+
+
+def keras_eager(track: Track) -> Iterator[Finding]:
+    if track.facts.get("keras_eager") and track.facts.get("keras") != "torch":
+        python = [a for a in track.activities if a.phase == "compute" and not a.spot.late and not a.spot.importing]
+        yield Finding(
+            "keras-eager",
+            MODEL,
+            "Keras runs eagerly, one operation at a time from Python.",
+            "Remove run_eagerly=True.",
+            0.9 * total(python),
+            [f"{seconds(total(python))} of the steps' {seconds(_passes_s(track))} went on Python and tiny operations."],
+            track.run.code.find(r"run_eagerly|run_functions_eagerly") or track.lines_of("step"),
+        )
+
+
+def slow_optimizer(track: Track) -> Iterator[Finding]:
+    spent, model, optimizer = track.timeline.total("optimizer"), track.model, track.facts.get("optimizer", {})
+    if spent < 2 * _NOTABLE_SHARE * track.run.wall_s or not model:
+        return
+    evidence = [f"Updates took {seconds(spent)}, {spent / track.run.wall_s:.0%} of the run."]
+    table = model["dense_embedding"]
+    if table > max(1e6, 0.8 * model["parameters"]) and spent > 3 * track.timeline.total("forward"):
+        wasted_backward = max(0.0, track.timeline.total("backward") - 3 * track.timeline.total("forward"))
+        yield Finding(
+            "dense-embedding",
+            MODEL,
+            "The optimizer updates a whole embedding table in every step, though a batch touches few rows.",
+            "Pass sparse=True to the embedding, and update it with SparseAdam, Adagrad or SGD.",
+            0.95 * (spent + wasted_backward),
+            [*evidence, f"The tables hold {table:,} of the {model['parameters']:,} parameters."],
+            [
+                *track.run.code.find(r"Embedding(Bag)?\(")[:1],
+                *track.lines_of("update"),
+                *track.run.code.find(r"optim\.\w+\("),
+            ],
+            changes_results=True,
+        )
+    elif optimizer.get("foreach") is False and optimizer.get("fused", False) is None:
+        yield Finding(
+            "unfused-optimizer",
+            MODEL,
+            f"{optimizer['name']} updates one tensor at a time, in several passes over each.",
+            "Replace foreach=False with fused=True.",
+            0.65 * spent,
+            evidence,
+            [*track.run.code.find(r"foreach\s*="), *track.lines_of("update")],
+            changes_results=True,
+        )
+
+
+def padding(track: Track) -> Iterator[Finding]:
+    seen = [site["padding"] for what in ("batch", "model") for site in track.process.sites(what) if site.get("padding")]
+    if len(seen) < 3 or len({each["width"] for each in seen}) > 1:
+        return
+    width, longest = seen[0]["width"], float(np.mean([each["longest"] for each in seen]))
+    if longest < 0.6 * width:
+        setting = track.run.code.find(rf"max_length|(?i:pad\w*\W.*\b(max_?\w*|{width})\b)|\b{width}\b")
+        made = [line for loader in loaders_of(track) for line in loader.made_at("collate_fn")[:1]]
+        yield Finding(
+            "padding",
+            MODEL,
+            "Sequences are padded to a fixed length, so the model mostly computes on padding.",
+            "Pad each batch only to its longest sequence, in collate_fn.",
+            _passes_s(track) * (1 - longest / width),
+            [f"Batches are {width} tokens wide, and their longest sequence has about {longest:.0f}."],
+            [*setting[:2], *made, *track.lines_of("model")],
+            changes_results=True,
+        )
+
+
+def tiny_batches(track: Track) -> Iterator[Finding]:
+    size = next(iter(track.model.get("shape") or [0]))
+    passes = track.timeline.runs(track.timeline.in_phase("backward"))
+    spent = track.timeline.total(*MODEL_PHASES, "input")
+    if track.model.get("device") != "cpu" or not 0 < size <= 4 or passes < 500 or spent / passes > 0.003:
+        return
+    stated = [loader for loader in loaders_of(track) if loader.site.get("batch_size") == size and not loader.evaluates]
+    if spent > 3 * _NOTABLE_SHARE * track.run.wall_s and stated:
+        yield Finding(
+            "small-batches",
+            MODEL,
+            f"The batch size is {size}, so each step is nearly all overhead.",
+            "Raise the batch size to 32 or more, and retune the learning rate.",
+            (1 - size / 32) * 0.95 * (track.timeline.loop_s - track.timeline.total("evaluation", "checkpoint")),
+            [f"{passes:,} batches took {seconds(spent / passes)} each."],
+            stated[0].made_at("batch_size"),
+            changes_results=True,
+        )
+
+
+def slowing_passes(track: Track) -> Iterator[Finding]:
+    """The same step takes ever longer."""
+    timeline = track.timeline
+    costs = timeline.per_step(*MODEL_PHASES) - _explained_per_step(track)
+    graphs = [graph["nodes"] for graph in track.process.of_type("graph")]
+    retained = len(graphs) >= 4 and graphs[-1] > 1.5 * graphs[-2] > 2 * graphs[-3] and graphs[-1] > 4 * graphs[0]
+    subnormal = track.facts.get("subnormal_share", 0) > 0.05
+    if not patterns.grows(costs, 1.3 if retained or subnormal else 2.0):
+        return
+    early, _, late = patterns.thirds(costs)
+    base = float(np.median(costs[1 : max(4, len(costs) // 50)]))
+    saving = float(costs[1:].sum() - min(base, early) * (len(costs) - 1))
+    evidence = [f"The passes grew from {seconds(early)} a step to {seconds(late)}."]
+    if retained:
+        yield Finding(
+            "retained-graph",
+            MODEL,
+            "The autograd graph is kept from step to step, so every backward pass goes back to the first.",
+            "Detach the state that is carried over (state = state.detach()), and drop retain_graph=True.",
+            saving,
+            [*evidence, f"The graph grew from {graphs[0]:,} nodes to {graphs[-1]:,}."],
+            [*track.run.code.find(r"retain_graph"), *track.lines_of("backward", "model")],
+            changes_results=True,
+        )
+    elif subnormal:
+        yield Finding(
+            "subnormal-floats",
+            MODEL,
+            "Weights or optimizer state have decayed to subnormal floats, on which the CPU is slow.",
+            "Call torch.set_flush_denormal(True) at the start.",
+            saving,
+            [*evidence, f"{track.facts['subnormal_share']:.0%} of one tensor's values are subnormal."],
+            track.lines_of("update", "backward"),
+            changes_results=True,
+        )
+    elif saving > 2 * _NOTABLE_SHARE * track.run.wall_s and _had_the_cpu(track) and _same_shapes(track):
+        middle = timeline.loop_start + 0.55 * timeline.loop_s
+        lately = [a for a in track.activities if a.phase in MODEL_PHASES and a.times @ a.weights > middle * a.seconds]
+        yield Finding(
+            "slowing-steps",
+            MODEL,
+            "The model's passes get slower as the run goes on, though its input keeps its size.",
+            "Look for a tensor, list or hook that grows with every step.",
+            saving,
+            evidence,
+            hottest_lines(lately) or track.lines_of("model"),
+        )
+
+
+def outlier_steps(track: Track) -> Iterator[Finding]:
+    """A few steps in which the passes take far longer than in the rest."""
+    if track.steps < 20:
+        return
+    timeline = track.timeline
+    costs = timeline.per_step(*MODEL_PHASES) - _explained_per_step(track)
+    usual = float(np.median(costs))
+    slow = np.flatnonzero(costs > max(5 * usual, usual + 0.05))
+    slow = slow[slow > 1]  # the first steps warm up
+    saving = float((costs[slow] - usual).sum())
+    if (
+        not 3 <= len(slow) < 0.3 * track.steps
+        or saving < 1.5 * _NOTABLE_SHARE * track.run.wall_s
+        or not _had_the_cpu(track)
+    ):
+        return
+    during = track.unexplained(
+        lambda a: a.phase in MODEL_PHASES and np.isin(np.searchsorted(timeline.step_ends, a.times), slow).mean() > 0.5
+    )
+    tuning = track.facts.get("cudnn_benchmark") and track.model.get("device") == "cuda" and not _same_shapes(track)
+    yield Finding(
+        "cudnn-autotuning" if tuning else "step-outliers",
+        MODEL,
+        "cuDNN searches for its fastest kernels again for every new input shape."
+        if tuning
+        else "In a few steps, the model takes many times longer than usual.",
+        "Set torch.backends.cudnn.benchmark = False, or pad to a few shapes."
+        if tuning
+        else "See what these lines do in those steps: an outsized batch, or work that runs now and then.",
+        saving,
+        [
+            f"{len(slow):,} steps took {seconds(float(costs[slow].mean()))} where {seconds(usual)} is "
+            f"usual: {ranges((slow + 1).tolist())}."
+        ],
+        [*(track.run.code.find(r"cudnn\.benchmark") if tuning else []), *hottest_lines(during)],
+        changes_results=bool(tuning),
+    )
+
+
+def _explained_per_step(track: Track) -> Floats | float:
+    explained = [activity for activity in track.explained if activity.phase in MODEL_PHASES]
+    return patterns.per_step(explained, track.timeline) if explained else 0.0
+
+
+def _had_the_cpu(track: Track) -> bool:
+    """Or else other programs, and not the script, may be why some steps were slow."""
+    return track.used_in_loop("queued_s") < 0.1 * track.timeline.loop_s
+
+
+def _same_shapes(track: Track) -> bool:
+    shapes = {
+        tuple(site["shape"][1:])
+        for site in track.process.sites("model")
+        if site["shape"] and site["name"] == track.model["name"]
+    }
+    return len(shapes) <= 1 and all(loader.totals["shapes"] <= 2 for loader in loaders_of(track))

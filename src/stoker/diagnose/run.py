@@ -1,0 +1,140 @@
+"""A run record, arranged for the rules to read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stoker.diagnose.activities import Activity, activities_of
+from stoker.diagnose.code import Code
+from stoker.diagnose.findings import Location
+from stoker.diagnose.timeline import Timeline, timeline_of
+from stoker.record import labels
+from stoker.record.types import Frame, Process, Record
+
+
+@dataclass(eq=False)
+class Track:
+    """One process: a rank, a worker or a script without steps."""
+
+    run: "Run"
+    process: Process
+    explained: set[Activity] = field(default_factory=set)  # by a finding, so that no second one counts them
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return timeline_of(self.process, self.run.wall_s)
+
+    @cached_property
+    def activities(self) -> list[Activity]:
+        return activities_of(self.timeline, self.run.code, self.run.drivers)
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        return self.process.facts()
+
+    @property
+    def rank(self) -> int:
+        return int(self.facts.get("rank", 0))
+
+    @property
+    def steps(self) -> int:
+        return len(self.timeline.step_ends)
+
+    @cached_property
+    def model(self) -> dict[str, Any]:
+        """Of the largest model that was trained."""
+        return max(self.process.sites("model"), key=lambda site: (site["parameters"], site["at"]), default={})
+
+    def unexplained(self, test: Callable[[Activity], Any]) -> list[Activity]:
+        return [activity for activity in self.activities if activity not in self.explained and test(activity)]
+
+    def users_frames(self, stack: int | None) -> list[Frame]:
+        """Innermost first."""
+        found = self.process.stacks.get(stack or 0)
+        return [frame for frame in reversed(found.frames) if frame.is_users] if found else []
+
+    def lines_of(self, *what: str) -> list[Location]:
+        """Where the user's code does these things, as in "backward" or "model"."""
+        frames = (self.users_frames(site["stack"])[:1] for name in what for site in reversed(self.process.sites(name)))
+        return list(dict.fromkeys(Location(frame.file, frame.line) for found in frames for frame in found))
+
+    @cached_property
+    def spine(self) -> dict[tuple[str, str], set[int]]:
+        """The user's functions that drive training, each with its lines that lead to a step."""
+        spine: dict[tuple[str, str], set[int]] = {}
+        for what in ("backward", "update", "step"):
+            for site in self.process.sites(what):
+                for frame in self.users_frames(site["stack"]):
+                    spine.setdefault((frame.file, frame.function), set()).add(frame.line)
+        return spine
+
+    def used(self, counter: str, start: float, end: float) -> float:
+        """How much a cumulative counter of this process grew between two times."""
+        return growth(self.process.of_type("usage"), counter, start, end)
+
+    def used_in_loop(self, counter: str) -> float:
+        return self.used(counter, self.timeline.loop_start, self.timeline.loop_end)
+
+
+def growth(readings: list[dict[str, Any]], counter: str, start: float, end: float) -> float:
+    points = np.array([(reading["at"] / 1e6, reading[counter]) for reading in readings if counter in reading])
+    if len(points) < 2:
+        return 0.0
+    first, last = np.interp([start, end], points[:, 0], points[:, 1])
+    return float(last - first)
+
+
+class Run:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        monitor = record.monitor or Process({})
+        self.machine, self.system = monitor.header, monitor.of_type("system")
+        self.exit: dict[str, Any] | None = next(iter(monitor.of_type("exit")), None)
+        ends = [process.end for process in record.processes] + [reading["at"] for reading in self.system[-1:]]
+        self.wall_s: float = max([*ends, self.exit["at"] if self.exit else 0, 1]) / 1e6
+        self.code = Code({name: text for process in record.processes for name, text in process.sources.items()})
+        self.tracks = [Track(self, process) for process in record.processes]
+        self.ranks = self._ranks()
+        self.lead = self.ranks[0]
+
+    def _ranks(self) -> list[Track]:
+        """For each rank, the process that trained longest; without any, the one that ran the user's code most."""
+        best: dict[int, Track] = {}
+        for track in self.tracks:
+            process = track.process
+            if len(process.steps) or len(process.updates) or process.sites("backward"):
+                rival = best.get(track.rank)
+                best[track.rank] = track if rival is None or track.timeline.loop_s > rival.timeline.loop_s else rival
+        if best:
+            return [best[rank] for rank in sorted(best)]
+        scripts = [track for track in self.tracks if track.process.sources] or self.tracks
+        return scripts[:1] or [Track(self, Process({"at": 0, "host": "", "pid": 0}, labels={0: labels.OTHER}))]
+
+    @cached_property
+    def drivers(self) -> set[tuple[str, str]]:
+        return {function for track in self.ranks for function in track.spine}
+
+    @cached_property
+    def cores(self) -> float:
+        """That each rank can count on."""
+        here = sum(track.process.header["host"] == self.lead.process.header["host"] for track in self.ranks)
+        return max(float(self.machine.get("cores", 1)) / here, 0.5)
+
+    def workers_of(self, track: Track, loader: int) -> list[Track]:
+        pids = {pid for event in track.process.of_type("workers") if event["number"] == loader for pid in event["pids"]}
+        host = track.process.header["host"]
+        return [
+            each for each in self.tracks if each.process.header["pid"] in pids and each.process.header["host"] == host
+        ]
+
+    def gpu_readings(self) -> dict[int, list[dict[str, Any]]]:
+        """By GPU, during the training loop."""
+        start, end = self.lead.timeline.loop_start * 1e6, self.lead.timeline.loop_end * 1e6
+        readings: dict[int, list[dict[str, Any]]] = {}
+        for reading in self.system:
+            for gpu in reading.get("gpus", ()) if start <= reading["at"] <= end else ():
+                readings.setdefault(gpu["index"], []).append(gpu)
+        return readings

@@ -1,0 +1,251 @@
+"""From a process's marks to phases and steps. Every moment gets one phase, so they sum to the wall time."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.record import labels
+from stoker.record.steps import step_ending_updates
+from stoker.record.types import Process
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+PHASES = [
+    "startup",
+    "worker_start",
+    "first_batch",
+    "input",
+    "forward",
+    "backward",
+    "optimizer",
+    "compute",
+    "communication",
+    "evaluation",
+    "checkpoint",
+    "callbacks",
+    "gc",
+    "compile",
+    "other",
+    "shutdown",
+]
+INPUT_PHASES = "worker_start", "first_batch", "input"
+MODEL_PHASES = "forward", "backward", "optimizer", "compute"
+LOADER_KINDS = labels.INPUT, labels.FIRST_BATCH, labels.LOADER_START, labels.LOADER_STOP
+_PHASE_OF_KIND = {
+    labels.FORWARD_NO_GRAD: "forward",
+    labels.FORWARD_EVAL: "evaluation",
+    labels.LOADER_START: "worker_start",
+    labels.LOADER_STOP: "worker_start",
+}
+
+
+def table(rows: Any, width: int) -> Ints:
+    return np.frombuffer(rows, np.int64).reshape(-1, width) if len(rows) else np.zeros((0, width), np.int64)
+
+
+@dataclass
+class Timeline:
+    """Span i runs from `edges[i]` to `edges[i + 1]`. Times are seconds since the run began."""
+
+    process: Process
+    edges: Floats
+    label: Ints
+    phase: Ints  # indices into PHASES
+    step_ends: Floats
+    loop_start: float = 0.0
+
+    @cached_property
+    def durations(self) -> Floats:
+        return np.diff(self.edges)
+
+    @cached_property
+    def lags(self) -> Floats:
+        """How much work the device had queued as each span began. Zeros without a device."""
+        rows = table(self.process.lags, 2) / 1e6
+        if not len(rows):
+            return np.zeros(len(self.label))
+        latest = np.searchsorted(rows[:, 0], self.edges[:-1] + 1e-6, side="right") - 1
+        left = rows[latest, 1] - (self.edges[:-1] - rows[latest, 0])
+        return np.where(latest >= 0, np.maximum(left, 0), 0)
+
+    @cached_property
+    def exposed(self) -> Floats:
+        """The part of each span during which the device had run out of earlier work."""
+        return np.maximum(self.durations - self.lags, 0)
+
+    @property
+    def loop_end(self) -> float:
+        return float(self.step_ends[-1]) if len(self.step_ends) else self.loop_start
+
+    @property
+    def loop_s(self) -> float:
+        return self.loop_end - self.loop_start
+
+    @cached_property
+    def step_edges(self) -> Floats:
+        return np.concatenate([[self.loop_start], self.step_ends])
+
+    def kind_of(self, label: int) -> tuple[str, int | None]:
+        """A label's name, and the number of its loader if it has one."""
+        kind, _, loader = self.process.labels.get(label, labels.OTHER).partition(":")
+        return kind, int(loader) if loader.isdecimal() else None
+
+    def of_kind(self, *kinds: str, loader: int | None = None) -> Mask:
+        known = ((number, *self.kind_of(number)) for number in self.process.labels)
+        return np.isin(self.label, [n for n, kind, own in known if kind in kinds and loader in (None, own)])
+
+    def in_phase(self, *phases: str) -> Mask:
+        return np.isin(self.phase, [PHASES.index(phase) for phase in phases])
+
+    @cached_property
+    def totals(self) -> dict[str, float]:
+        sums = np.bincount(self.phase, self.durations, len(PHASES))
+        return {phase: float(total) for phase, total in zip(PHASES, sums, strict=True) if total > 0}
+
+    def total(self, *phases: str) -> float:
+        return sum(self.totals.get(phase, 0.0) for phase in phases)
+
+    def between(self, spans: Mask, times: Floats) -> Floats:
+        """The seconds of these spans between each time and the next."""
+        so_far = np.concatenate([[0], np.cumsum(np.where(spans, self.durations, 0))])
+        return np.diff(np.asarray(np.interp(times, self.edges, so_far), float))
+
+    def per_step(self, *phases: str) -> Floats:
+        return self.between(self.in_phase(*phases), self.step_edges)
+
+    def span_at(self, times: Floats) -> Ints:
+        return np.clip(np.searchsorted(self.edges, times, side="right") - 1, 0, len(self.label) - 1)
+
+    def runs(self, spans: Mask) -> int:
+        """How many unbroken stretches these spans form."""
+        return int(np.count_nonzero(spans[1:] & ~spans[:-1]) + spans[:1].sum())
+
+    def split_at(self, time: float) -> int:
+        """Make a span begin at this time, and return its index."""
+        at = int(self.span_at(np.array([time]))[0])
+        if self.edges[at] < time:
+            self.edges = np.insert(self.edges, at + 1, time)
+            self.label, self.phase = (np.insert(column, at + 1, column[at]) for column in (self.label, self.phase))
+            at += 1
+        vars(self).pop("durations", None)
+        return at
+
+
+def timeline_of(process: Process, wall_s: float) -> Timeline:
+    marks = np.concatenate([table(process.marks, 2), [[process.end, 0]]])  # nothing is known past its end
+    marks = marks[np.argsort(marks[:, 0], kind="stable")]
+    edges = np.clip(np.concatenate([[0], marks[:, 0], [np.inf]]) / 1e6, 0, wall_s)
+    label = np.concatenate([[0], marks[:, 1]]).astype(np.int64)
+    timeline = Timeline(process, edges, label, np.full(len(label), PHASES.index("other")), np.zeros(0))
+    for number in process.labels:
+        kind = timeline.kind_of(number)[0]
+        if (phase := _PHASE_OF_KIND.get(kind, kind)) in PHASES:
+            timeline.phase[label == number] = PHASES.index(phase)
+    timeline.step_ends = np.minimum(np.sort(_step_ends(timeline)), wall_s)
+    _mark_loaders(timeline)
+    _mark_evaluation(timeline)
+    _mark_bare_compute(timeline)
+    timeline.loop_start = min(_loop_start(timeline), wall_s)
+    first = timeline.split_at(timeline.loop_start)
+    timeline.phase[:first] = PHASES.index("startup")
+    if process.facts().get("finished"):
+        last = timeline.split_at(min(max(process.end / 1e6, timeline.loop_end), wall_s))
+        timeline.phase[last:] = PHASES.index("shutdown")
+    return timeline
+
+
+def _step_ends(timeline: Timeline) -> Floats:
+    """Stated steps, else cycles of updates, else backward passes."""
+    process = timeline.process
+    if len(process.steps):
+        return table(process.steps, 1)[:, 0] / 1e6
+    updates = table(process.updates, 3)
+    if len(updates):
+        return updates[step_ending_updates(updates[:, 1].tolist(), updates[:, 2].tolist()), 0] / 1e6
+    passing = timeline.of_kind(labels.BACKWARD, labels.COMMUNICATION, labels.GC)
+    begun = np.maximum.accumulate(np.where(passing, 0, np.arange(len(passing))))
+    backward = np.flatnonzero(timeline.of_kind(labels.BACKWARD))
+    return np.asarray(timeline.edges[backward[np.diff(begun[backward], append=-1) != 0] + 1], float)
+
+
+def _mark_loaders(timeline: Timeline) -> None:
+    """A loader whose batches lead to no learning is an evaluation loader."""
+    learning = np.cumsum(timeline.of_kind(labels.BACKWARD, labels.COMPUTE))
+    testing = np.cumsum(timeline.of_kind(labels.FORWARD_EVAL, labels.FORWARD_NO_GRAD, labels.EVALUATION))
+    fetching = np.flatnonzero(timeline.of_kind(labels.INPUT, labels.FIRST_BATCH))
+    # What followed each fetch, up to the next fetch from any loader.
+    learnt, tested = (np.diff(count[np.append(fetching, -1)]) > 0 for count in (learning, testing))
+    for site in timeline.process.sites("loader"):
+        own = timeline.of_kind(*LOADER_KINDS, loader=site["number"])
+        if not site.get("workers"):  # nothing starts, and the first batch is like any other
+            timeline.phase[own] = PHASES.index("input")
+        lessons, tests = np.count_nonzero(learnt[own[fetching]]), np.count_nonzero((tested & ~learnt)[own[fetching]])
+        if learning[-1] and tests > lessons:
+            timeline.phase[own] = PHASES.index("evaluation")
+
+
+def _neighbours(among: Mask) -> tuple[Ints, Ints]:
+    """For each span, the nearest of `among` at or before it, and at or after it; else the first or last."""
+    index = np.arange(len(among))
+    before = np.maximum.accumulate(np.where(among, index, 0))
+    after = np.minimum.accumulate(np.where(among, index, len(among) - 1)[::-1])[::-1]
+    return before, after
+
+
+def _mark_evaluation(timeline: Timeline) -> None:
+    """Evaluation takes in whatever happens between its batches."""
+    no_grad, other = timeline.of_kind(labels.FORWARD_NO_GRAD), timeline.of_kind(labels.OTHER)
+    evaluation = PHASES.index("evaluation")
+    neutral = no_grad | other | timeline.in_phase("gc", "compile", "communication")
+    before, _ = _neighbours(~neutral)
+    timeline.phase[no_grad & (timeline.phase[before] == evaluation)] = evaluation
+    # A teacher or a target network runs without gradients in every step. What runs now and then is a test.
+    left = no_grad & (timeline.phase != evaluation)
+    steps = len(timeline.step_ends)
+    if steps > 2 and len(np.unique(np.searchsorted(timeline.step_ends, timeline.edges[:-1][left]))) <= steps / 2 + 1:
+        timeline.phase[left] = evaluation
+    before, after = _neighbours(~neutral | (timeline.phase == evaluation))
+    timeline.phase[other & (timeline.phase[before] == evaluation) & (timeline.phase[after] == evaluation)] = evaluation
+
+
+def _mark_bare_compute(timeline: Timeline) -> None:
+    """A model written without modules has no forward pass to time; it is what precedes the backward one."""
+    backward = timeline.of_kind(labels.BACKWARD)
+    if backward.any() and not timeline.of_kind(labels.FORWARD).any():
+        timeline.phase[:-1][backward[1:] & timeline.of_kind(labels.OTHER)[:-1]] = PHASES.index("compute")
+
+
+def _loop_start(timeline: Timeline) -> float:
+    """When the first step began."""
+    ends, edges = timeline.step_ends, timeline.edges
+    if not len(ends):
+        return _end_of_imports(timeline.process)
+    learning = np.flatnonzero(timeline.of_kind(labels.BACKWARD, labels.COMPUTE) & (edges[:-1] < ends[0]))
+    first = learning[0] if len(learning) else int(timeline.span_at(ends[:1])[0])
+    training = ~timeline.in_phase("evaluation")
+    for kinds in ([labels.LOADER_START], [labels.FIRST_BATCH]):
+        if len(passes := np.flatnonzero((timeline.of_kind(*kinds) & training)[:first])):
+            return float(edges[passes[-1]])
+    known = np.flatnonzero(timeline.of_kind(labels.FORWARD, labels.COMPUTE, labels.BACKWARD)[: first + 1])
+    # Without a loader nothing marks the beginning, so the first step is taken to be as long as the next.
+    typical = float(np.median(np.diff(ends[:6]))) if len(ends) > 1 else 0.0
+    if not len(known) and len(ends) == 1:
+        return _end_of_imports(timeline.process)
+    return float(max(0.0, min([ends[0] - typical, *edges[known[:1]]])))
+
+
+def _end_of_imports(process: Process) -> float:
+    """When the script first did something else."""
+    end = process.header["at"]
+    strays = 0
+    for at, _, stack, _, _ in table(process.samples, 5)[:5000].tolist():
+        frames = process.stacks[stack].frames if stack in process.stacks else ()
+        if any(frame.file.startswith("<frozen importlib") for frame in frames) or not any(f.is_users for f in frames):
+            end, strays = at, 0
+        elif (strays := strays + 1) > 3:
+            break
+    return float(end / 1e6)

@@ -1,0 +1,54 @@
+"""A timer that interrupts the main thread with a signal that nobody else is likely to use.
+
+A sampling thread would need the GIL, and so would mostly see code that has just released it. A signal
+handler runs at the main thread's next bytecode, whatever that is doing. SIGURG is ignored by default, so a
+stray one, during `exec` or at shutdown, harms nothing, and the script keeps SIGALRM for itself.
+"""
+
+import ctypes
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+Handler = Callable[[int, FrameType | None], None]
+_CLOCK_MONOTONIC, _SIGEV_THREAD_ID = 1, 4
+_RETRY_S = 1  # if a handler is cut short before it sets the next alarm
+
+
+class _Event(ctypes.Structure):
+    _fields_ = [
+        ("value", ctypes.c_void_p),
+        ("signal", ctypes.c_int),
+        ("notify", ctypes.c_int),
+        ("thread", ctypes.c_int),
+        ("padding", ctypes.c_int * 13),
+    ]
+
+
+class Alarm:
+    """Linux only, and only on the main thread. Raises OSError where it cannot work."""
+
+    def __init__(self, handler: Handler) -> None:
+        if sys.platform != "linux" or threading.current_thread() is not threading.main_thread():
+            raise OSError("timer signals need the main thread on Linux")
+        # PyDLL keeps the GIL: releasing it here could cost the training thread a whole switch interval.
+        self._libc = ctypes.PyDLL(None)
+        if not hasattr(self._libc, "timer_create"):  # glibc before 2.34
+            self._libc = ctypes.PyDLL("librt.so.1")
+        self._timer, self._times = ctypes.c_void_p(), (ctypes.c_long * 4)(_RETRY_S, 0, 0, 0)
+        event = _Event(None, signal.SIGURG, _SIGEV_THREAD_ID, threading.get_native_id())
+        if self._libc.timer_create(_CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)):
+            raise OSError("timer_create failed")
+        self._previous = signal.signal(signal.SIGURG, handler)
+        signal.siginterrupt(signal.SIGURG, False)
+
+    def ring_in(self, nanoseconds: int) -> None:
+        self._times[2], self._times[3] = divmod(max(1, nanoseconds), 1_000_000_000)
+        self._libc.timer_settime(self._timer, 0, self._times, None)
+
+    def close(self) -> None:
+        self._libc.timer_delete(self._timer)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGURG, self._previous or signal.SIG_DFL)

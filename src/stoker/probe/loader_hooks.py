@@ -1,0 +1,211 @@
+"""Hooks on data loaders: PyTorch's, its workers, and Stoker's own."""
+
+import functools
+import sys
+import weakref
+from time import perf_counter_ns, process_time_ns, thread_time_ns
+from typing import Any
+
+from stoker.probe import torch_facts
+from stoker.probe.patching import FAILED
+from stoker.probe.state import Probe, is_milestone
+from stoker.probe.timeline import EVALUATION, FETCH, FORWARD_EVAL
+from stoker.record import labels
+
+_MOST_LOADERS, _MOST_SHAPES = 200, 64
+
+
+class Feed:
+    """One loader, or all those that one line makes for the same data, and its totals so far."""
+
+    def __init__(self, probe: Probe, number: int) -> None:
+        self.number = number
+        names = labels.INPUT, labels.FIRST_BATCH, labels.LOADER_START, labels.LOADER_STOP
+        self.input, self.first_batch, self.start, self.stop = (probe.timeline.label(f"{n}:{number}") for n in names)
+        self.passes = self.batches = self.cpu_ns = self.process_cpu_ns = self.work_ns = self.written = 0
+        self.fresh = False
+        self.shapes: set[tuple[int, ...]] = set()
+
+
+class Feeds:
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self._known: dict[Any, Feed] = {}
+        probe.before_flush.append(self._write_totals)
+        probe.after_fork.append(self._known.clear)
+
+    def find(self, key: Any, **settings: Any) -> Feed:
+        if key not in self._known and len(self._known) >= _MOST_LOADERS:
+            key = None
+        if key not in self._known:
+            self._known[key] = Feed(self.probe, len(self._known))
+            self.probe.note_site("loader", number=self._known[key].number, **settings)
+        return self._known[key]
+
+    def is_open(self) -> bool:
+        """A loader inside another's data set, or inside a callback, is part of that one's time."""
+        current = self.probe.timeline.current
+        return self.probe.on_timeline() and (current <= FORWARD_EVAL or current == EVALUATION)
+
+    def before_batch(self, feed: Feed | None) -> Any:
+        if feed is None or not self.is_open():
+            return None
+        label, feed.fresh = feed.first_batch if feed.fresh else feed.input, False
+        return feed, self.probe.timeline.enter(label), thread_time_ns(), process_time_ns()
+
+    def after_batch(self, token: Any, batch: Any) -> None:
+        feed, previous, cpu, process_cpu = token
+        feed.cpu_ns += thread_time_ns() - cpu
+        feed.process_cpu_ns += process_time_ns() - process_cpu
+        self.probe.timeline.enter(previous)
+        if batch is FAILED or batch is None:
+            return
+        feed.batches += 1
+        self.probe.batches += 1
+        if is_milestone(feed.batches):
+            shape, padding = torch_facts.shape_of(batch), torch_facts.padding_of(batch)
+            self.probe.note_site("batch", number=feed.number, shape=shape, padding=padding)
+        if feed.batches <= _MOST_SHAPES:
+            feed.shapes.add(tuple(torch_facts.shape_of(batch) or ()))
+
+    def _write_totals(self) -> None:
+        for feed in list(self._known.values()):
+            if feed.written != feed.batches + feed.passes:
+                feed.written = feed.batches + feed.passes
+                counts = {"passes": feed.passes, "batches": feed.batches, "shapes": len(feed.shapes)}
+                cpu = {
+                    "cpu_s": feed.cpu_ns / 1e9,
+                    "process_cpu_s": feed.process_cpu_ns / 1e9,
+                    "work_s": feed.work_ns / 1e9,
+                }
+                self.probe.writer.add("loader_totals", number=feed.number, **counts, **cpu)
+
+
+def install(probe: Probe) -> Feeds:
+    feeds = Feeds(probe)
+    probe.patches.when_imported("torch.utils.data.dataloader", functools.partial(_hook_dataloader, feeds))
+    probe.patches.when_imported("torch.utils.data._utils.fetch", functools.partial(_hook_workers, probe))
+    probe.patches.when_imported("stoker.data.loader", functools.partial(_hook_our_loader, feeds))
+    return feeds
+
+
+def _hook_dataloader(feeds: Feeds, module: Any) -> None:
+    probe, around = feeds.probe, feeds.probe.patches.around
+    made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    of_iterator: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
+
+    def on_init(args: Any, _: Any) -> None:
+        made_at[args[0]] = probe.stacks.here()
+
+    def before_iter(args: Any, _: Any) -> Any:
+        if not feeds.is_open():
+            return None
+        loader = args[0]
+        made = made_at.get(loader)
+        settings = {
+            "kind": "torch",
+            "made": made,
+            "dataset": type(loader.dataset).__name__,
+            "batch_size": loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
+            "workers": loader.num_workers,
+            "persistent": loader.persistent_workers,
+            "pin_memory": loader.pin_memory,
+        }
+        # One line may make both the training and the validation loader, or one loader anew in each epoch.
+        samples = _length(loader.sampler)
+        role = type(loader.sampler).__name__, probe.timeline.current == EVALUATION
+        feed = feeds.find((made or id(loader), *settings.values(), *role, samples), samples=samples, **settings)
+        return feed, probe.timeline.enter(feed.start)
+
+    def after_iter(token: Any, iterator: Any) -> None:
+        feed, previous = token
+        probe.timeline.enter(previous)
+        if iterator is FAILED:
+            return
+        of_iterator[iterator], feed.fresh = feed, True
+        feed.passes += 1
+        if is_milestone(feed.passes):
+            probe.note_site("pass", number=feed.number)
+        if workers := [worker.pid for worker in getattr(iterator, "_workers", ())]:
+            probe.writer.add("workers", number=feed.number, pids=workers)
+
+    def before_shutdown(args: Any, _: Any) -> int | None:
+        feed = of_iterator.get(args[0])
+        return probe.timeline.enter(feed.stop) if feed and probe.on_timeline() else None
+
+    around(module.DataLoader, "__init__", on_init, probe.leave)
+    around(module.DataLoader, "__iter__", before_iter, after_iter)
+    around(
+        module._BaseDataLoaderIter,
+        "__next__",
+        lambda a, _: feeds.before_batch(of_iterator.get(a[0])),
+        feeds.after_batch,
+    )
+    around(module._MultiProcessingDataLoaderIter, "_shutdown_workers", before_shutdown, probe.leave)
+
+
+def _length(sampler: Any) -> int | None:
+    """Only where asking is harmless: the sampler is torch's own, over data that has a length."""
+    plain = type(sampler).__name__ in ("RandomSampler", "SequentialSampler") and hasattr(sampler.data_source, "__len__")
+    return len(sampler) if plain else None
+
+
+def _hook_workers(probe: Probe, module: Any) -> None:
+    fetched = [0]
+
+    def before_fetch(*_: Any) -> int | None:
+        if sys.modules["torch.utils.data._utils.worker"].get_worker_info() is None or not probe.on_timeline():
+            return None
+        return probe.timeline.enter(FETCH)
+
+    def after_fetch(previous: int, _: Any) -> None:
+        probe.timeline.enter(previous)
+        fetched[0] += 1
+        if is_milestone(fetched[0]):
+            probe.note_facts(**torch_facts.of_worker())
+        probe.tick(perf_counter_ns())
+
+    for fetcher in (module._MapDatasetFetcher, module._IterableDatasetFetcher):
+        probe.patches.around(fetcher, "fetch", before_fetch, after_fetch)
+
+
+def _hook_our_loader(feeds: Feeds, module: Any) -> None:
+    probe, around = feeds.probe, feeds.probe.patches.around
+    made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    of_loader: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
+
+    def on_init(args: Any, _: Any) -> None:
+        made_at[args[0]] = probe.stacks.here()
+
+    def on_iter(args: Any, _: Any) -> None:
+        loader = args[0]
+        if feeds.is_open():
+            made, times = made_at.get(loader), module.times_of(loader)
+            key = made or id(loader), loader._order
+            feed = of_loader[loader] = feeds.find(key, kind="stoker", made=made, workers=times.workers)
+            feed.passes, feed.fresh = feed.passes + 1, True
+
+    def before_get(args: Any, _: Any) -> Any:
+        running = ((loader._running, feed) for loader, feed in of_loader.items())
+        return feeds.before_batch(next((feed for run, feed in running if run and run.batches is args[0]), None))
+
+    def after_get(token: Any, delivery: Any) -> None:
+        feeds.after_batch(token, getattr(delivery, "value", None))
+        if delivery is None:  # the end of an epoch, after which the loader may be dropped
+            write_stages()
+
+    def write_stages(*_: Any) -> None:
+        for loader, feed in list(of_loader.items()):
+            times = module.times_of(loader)
+            if written.get(feed.number) != times.batches:
+                written[feed.number] = times.batches
+                probe.writer.add(
+                    "loader_stages", number=feed.number, times={**vars(times), "stages": list(map(vars, times.stages))}
+                )
+
+    written: dict[int, int] = {}
+    around(module.Loader, "__init__", on_init, probe.leave)
+    around(module.Loader, "__iter__", on_iter, probe.leave)
+    around(module.Loader, "close", write_stages, probe.leave)
+    around(module.Prefetcher, "get", before_get, after_get)
+    probe.before_flush.append(write_stages)

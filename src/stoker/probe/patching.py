@@ -1,0 +1,149 @@
+"""Wrap a library's functions when it is imported, without showing in its tracebacks or compiled graphs."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
+from typing import Any
+
+from stoker.probe.stacks import PROBE_FOLDER
+
+Before = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+After = Callable[[Any, Any], None]
+FAILED = object()  # the result that `after` sees if the call raised
+
+
+def tracing() -> bool:
+    """Whether torch.compile is reading this code rather than running it. Replaced when torch is imported."""
+    return False
+
+
+def forget_frame(error: BaseException) -> None:
+    """Drop the catching frame from the traceback. A bare `raise` does not put it back."""
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+class Patches:
+    """What has been changed, so that it can be changed back. It is also the finder that sees imports."""
+
+    def __init__(self, fail: Callable[[Exception], None]) -> None:
+        self.fail = fail
+        self._waiting: dict[str, list[Callable[[Any], object]]] = {}
+        self._undo: list[Callable[[], None]] = []
+        self._finding: set[str] = set()
+        sys.meta_path.insert(0, self)
+
+    def when_imported(self, name: str, install: Callable[[Any], object]) -> None:
+        self._waiting.setdefault(name, []).append(install)
+        if name in sys.modules:
+            self._install(name, sys.modules[name])
+
+    def _install(self, name: str, module: ModuleType) -> None:
+        for install in self._waiting.pop(name, ()):
+            try:
+                install(module)
+            except Exception as error:
+                self.fail(error)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self._waiting or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, specs), None)
+        finally:
+            self._finding.discard(name)
+        loader: Any = spec and spec.loader
+        if hasattr(loader, "exec_module") and hasattr(loader, "__dict__") and not isinstance(loader, type):
+            execute = loader.exec_module
+
+            def execute_and_install(module: ModuleType) -> None:
+                vars(loader).pop("exec_module", None)
+                try:
+                    execute(module)
+                except BaseException as error:
+                    forget_frame(error)
+                    raise
+                self._install(module.__name__, module)
+
+            loader.exec_module = execute_and_install
+        return spec
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        inherited, original = name not in vars(owner), vars(owner).get(name)
+        setattr(owner, name, value)
+
+        def undo() -> None:
+            if vars(owner).get(name) is value:  # or someone has since wrapped ours, which must then stay
+                delattr(owner, name) if inherited else setattr(owner, name, original)
+
+        self._undo.append(undo)
+
+    def on_undo(self, undo: Callable[[], None]) -> None:
+        self._undo.append(undo)
+
+    def around(self, owner: Any, name: str, before: Before, after: After) -> None:
+        """Call `before(args, kwargs)`; unless that gives None, `after(what it gave, result)` follows the call.
+
+        A function that this version of the library lacks is passed over.
+        """
+        function, fail = getattr(owner, name, None), self.fail
+        if function is None:
+            return
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if tracing():
+                return function(*args, **kwargs)
+            token, result = None, FAILED
+            try:
+                try:
+                    token = before(args, kwargs)
+                except Exception as error:
+                    fail(error)
+                result = function(*args, **kwargs)
+                return result
+            except BaseException as error:
+                forget_frame(error)
+                raise
+            finally:
+                if token is not None:
+                    try:
+                        after(token, result)
+                    except Exception as error:
+                        fail(error)
+
+        self.replace(owner, name, wrapper)
+
+    def undo(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        self._waiting.clear()
+        while self._undo:
+            self._undo.pop()()
+
+
+def hide_from_dynamo(dynamo: Any) -> None:
+    """torch.compile compiles every frame that starts while a compiled function runs, a signal handler's too."""
+    eval_frame, types = dynamo.eval_frame, dynamo.types
+
+    def skip(code: CodeType, wraps_users_code: bool) -> None:
+        if hasattr(types, "FrameExecStrategy"):
+            beneath = types.FrameAction.DEFAULT if wraps_users_code else types.FrameAction.SKIP
+            eval_frame.set_code_exec_strategy(code, types.FrameExecStrategy(types.FrameAction.SKIP, beneath))
+        else:
+            eval_frame.skip_code(code)
+        for inner in code.co_consts:
+            if isinstance(inner, CodeType):
+                skip(inner, inner.co_name in ("wrapper", "execute_and_install"))
+
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType and str(vars(module).get("__file__")).startswith(PROBE_FOLDER):
+            owners = [module, *(value for value in vars(module).values() if isinstance(value, type))]
+            for function in (value for owner in owners for value in list(vars(owner).values())):
+                code = getattr(function, "__code__", None)
+                if isinstance(code, CodeType) and code.co_filename.startswith(PROBE_FOLDER):
+                    skip(code, wraps_users_code=False)

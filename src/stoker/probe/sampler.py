@@ -1,0 +1,129 @@
+"""Sample the training thread's stack, and those of the threads that it waits for."""
+
+import _thread
+import sys
+import time
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter_ns, thread_time_ns
+from types import FrameType
+
+from stoker.probe.alarm import Alarm
+from stoker.probe.stacks import Stacks
+from stoker.probe.timeline import THREAD, Timeline
+
+_LATE_NS = 400_000
+_SAMPLES_AT_FULL_RATE = 20_000  # after that the interval grows with the run, so the record grows slowly
+_LONGEST_INTERVAL_NS = 250_000_000
+_GOLDEN = 0.6180339887498949
+_WAITING = ("threading.py", "queue.py", "selectors.py", "connection.py", "concurrent/futures/thread.py")
+
+
+class Sampler:
+    """Ticks fall one in each interval, at an irregular place, so that they cannot keep step with a loop.
+
+    A native call holds the handler back, so a sample weighs as many intervals as ticks have passed.
+    """
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        stacks: Stacks,
+        interval_ns: int,
+        after: Callable[[int], None],
+        fail: Callable[[Exception], None],
+    ) -> None:
+        self._timeline, self._stacks, self._after, self._fail = timeline, stacks, after, fail
+        self._shortest = self._interval = interval_ns
+        self._began = self._cell = self._due = perf_counter_ns()
+        self._ticks, self._cpu = 0, thread_time_ns()
+        self._alarm: Alarm | None = None
+        self._running = True
+        self._busy = self._watching = False
+
+    def start(self) -> bool:
+        """Whether sampling is by signal. If not, a thread does it, with the bias that the GIL gives."""
+        try:
+            self._alarm = Alarm(self.on_signal)
+        except OSError:
+            self.watch_threads()
+            return False
+        self._due += self._interval // 2
+        self._alarm.ring_in(self._interval // 2)
+        return True
+
+    def stop(self) -> None:
+        self._running = False
+        alarm, self._alarm = self._alarm, None
+        if alarm is not None:
+            alarm.close()
+
+    def abandon(self) -> None:
+        """After a fork. The timer was not inherited, and its number may come to mean another."""
+        self._running, self._alarm = False, None
+
+    def on_signal(self, _: int, frame: FrameType | None) -> None:
+        if self._alarm is None or self._busy:
+            return
+        now = perf_counter_ns()
+        self._busy = True
+        try:
+            late = now - self._due > _LATE_NS
+            weight = self._advance(now)
+            if weight:
+                self._sample(frame, now, weight, late)
+            self._after(now)
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._busy = False
+            if self._alarm is not None:
+                self._alarm.ring_in(self._due - perf_counter_ns())
+
+    def _advance(self, now: int) -> int:
+        weight = 0
+        while self._due <= now:
+            passed = max(1, (now - self._cell) // self._interval)
+            weight += passed * self._interval
+            self._cell += passed * self._interval
+            self._ticks += 1
+            spread = (now - self._began) // _SAMPLES_AT_FULL_RATE
+            self._interval = min(max(self._shortest, spread), _LONGEST_INTERVAL_NS)
+            self._due = self._cell + int(self._ticks * _GOLDEN % 1 * self._interval)
+        return weight
+
+    def _sample(self, frame: FrameType | None, now: int, weight: int, late: bool) -> None:
+        timeline, cpu = self._timeline, thread_time_ns()
+        if timeline.owner != get_ident():
+            frame, late = sys._current_frames().get(timeline.owner, frame), False
+        row = now, timeline.current, self._stacks.number(frame, late), weight // 1000, (cpu - self._cpu) // 1000
+        timeline.samples.append(row)
+        self._cpu = cpu
+        if frame is not None and frame.f_code.co_filename.endswith(_WAITING) and not self._watching:
+            self._sample_others(now, weight)
+
+    def _sample_others(self, now: int, weight: int) -> None:
+        for ident, frame in sys._current_frames().items():
+            if ident not in (self._timeline.owner, get_ident()) and not frame.f_code.co_filename.endswith(_WAITING):
+                self._timeline.samples.append((now, THREAD, self._stacks.number(frame), weight // 1000, 0))
+
+    def watch_threads(self) -> None:
+        """Sample from a thread, for when the main one sits in native code while Python runs elsewhere."""
+        if not self._watching:
+            self._watching = True
+            _thread.start_new_thread(self._watch, ())  # unlike a Thread, it is in no list that a script sees
+
+    def _watch(self) -> None:
+        before = perf_counter_ns()
+        try:
+            while self._running:
+                time.sleep(2 * self._interval / 1e9)
+                now = perf_counter_ns()
+                if self._running and not self._busy:
+                    self._sample_others(now, now - before)
+                    if self._alarm is None:
+                        self._sample(None, now, now - before, late=False)
+                        self._after(now)
+                before = now
+        except Exception as error:
+            self._fail(error)

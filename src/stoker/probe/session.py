@@ -1,0 +1,69 @@
+"""Start and stop the probe in this process, and pass it on to the processes that this one starts."""
+
+import atexit
+import json
+import os
+import sys
+from collections.abc import Mapping
+
+from stoker.probe import keras_hooks, loader_hooks, patching, python_hooks, torch_hooks
+from stoker.probe.state import Orders, Probe
+
+_VARIABLE = "STOKER_PROBE"
+_STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+# Helpers that libraries start, which do none of the script's work.
+_BYSTANDERS = "multiprocessing.resource_tracker", "compile_worker", "loky.backend.resource_tracker"
+current: Probe | None = None
+
+
+def environment_for(orders: Orders, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that make every Python process start the probe."""
+    path = os.pathsep.join(filter(None, [_STARTUP_FOLDER, environment.get("PYTHONPATH")]))
+    return {_VARIABLE: json.dumps(orders), "PYTHONPATH": path}
+
+
+def start_from_environment() -> None:
+    if not any(name in " ".join(sys.orig_argv[1:4]) for name in _BYSTANDERS):
+        start(Orders(*json.loads(os.environ[_VARIABLE])))
+
+
+def start(orders: Orders) -> Probe:
+    global current
+    probe = current = Probe(orders)
+    python_hooks.install(probe)
+    torch_hooks.install(probe)
+    keras_hooks.install(probe, loader_hooks.install(probe))
+    return probe
+
+
+def stop() -> None:
+    global current
+    probe, current = current, None
+    if probe is not None:
+        probe.note_facts(finished=True)
+        probe.stop()
+
+
+def step() -> None:
+    """Mark the end of one training step, for loops that the profiler does not recognise.
+
+    Once it is called, only these marks count as steps. It does nothing when no profiler is running.
+    """
+    if current is not None and not patching.tracing() and current.on_timeline(claim=True):
+        try:
+            current.mark_step()
+        except Exception as error:
+            current.fail(error)
+
+
+def _after_fork() -> None:
+    if current is not None:
+        try:
+            current.begin_in_child()
+        except Exception as error:
+            current.fail(error)
+
+
+atexit.register(stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

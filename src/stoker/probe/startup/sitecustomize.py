@@ -1,0 +1,34 @@
+"""Starts Stoker's probe in each Python process of a profiled run, then the `sitecustomize` that it hides.
+
+This runs on whichever interpreter the command starts, with or without Stoker installed.
+"""
+
+import os
+import sys
+
+
+def _start() -> None:
+    import importlib.util
+
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    try:
+        if "STOKER_PROBE" in os.environ:
+            if sys.version_info < (3, 11):  # noqa: UP036
+                raise RuntimeError("it needs Python 3.11 or later")
+            package = os.path.dirname(os.path.dirname(here))
+            spec = importlib.util.spec_from_file_location("stoker", os.path.join(package, "__init__.py"))
+            assert spec is not None and spec.loader is not None  # noqa: PT018
+            sys.modules["stoker"] = module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            importlib.import_module("stoker.probe.session").start_from_environment()
+    except Exception as error:
+        sys.stderr.write(f"stoker: process {os.getpid()} is not profiled: {error}\n")
+    ours = sys.modules.pop("sitecustomize")
+    if importlib.util.find_spec("sitecustomize") is None:
+        sys.modules["sitecustomize"] = ours  # the import system expects to find something there
+    else:
+        importlib.import_module("sitecustomize")
+
+
+_start()

@@ -1,0 +1,212 @@
+"""Everything that the probe knows about this process. Hooks act on it; a forked child begins it anew."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter_ns
+from typing import Any, NamedTuple
+
+from stoker.probe.patching import Patches
+from stoker.probe.sampler import Sampler
+from stoker.probe.stacks import Stacks
+from stoker.probe.timeline import Timeline
+from stoker.record import live
+from stoker.record.steps import step_ending_updates
+from stoker.record.writer import FOLDER, Writer
+
+_FLUSH_NS = 400_000_000
+_INTERVAL_NS, _CHILD_INTERVAL_NS = 5_000_000, 8_000_000
+
+
+class Orders(NamedTuple):
+    """What the launcher tells each process, through the environment."""
+
+    run: str
+    began: float  # Unix time
+    max_steps: int | None = None
+    max_seconds: float | None = None
+
+
+def is_milestone(count: int) -> bool:
+    """1, 2, 4, 8, ...: what is too costly to look at in every step is looked at in these."""
+    return count & (count - 1) == 0
+
+
+class Probe:
+    def __init__(self, orders: Orders) -> None:
+        self.orders = orders
+        self.patches = Patches(self.fail)
+        self.before_flush: list[Callable[[], None]] = []
+        self.after_fork: list[Callable[[], None]] = []
+        self.at_milestone: list[Callable[[], None]] = []
+        self.active = True
+        self._begin(_INTERVAL_NS)
+
+    def _begin(self, interval_ns: int) -> None:
+        now, elapsed = perf_counter_ns(), time.time() - self.orders.began
+        host = os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "host")
+        header = {"host": host, "pid": os.getpid(), "parent": os.getppid(), "at": max(0, int(elapsed * 1e6))}
+        self.writer = live.writer = Writer(self.orders.run, f"{host}-{os.getpid()}-{header['at']}", header)
+        self.timeline = Timeline(self.writer, now - int(elapsed * 1e9))
+        self.stacks = Stacks(self.writer)
+        self.sampler = Sampler(self.timeline, self.stacks, interval_ns, self.tick, self.fail)
+        self.batches = self.marked_steps = self.updates = self.backwards = 0
+        self._flushed, self._flushing = now, False
+        self._facts: dict[str, Any] = {}
+        self._history: tuple[list[int], list[int]] = [], []
+        self._recount_at = 0
+        self._pid = os.getpid()
+        self.note_facts(by_signal=self.sampler.start())
+
+    def begin_in_child(self) -> None:
+        if self.active:
+            self.sampler.abandon()
+            self._begin(_CHILD_INTERVAL_NS)
+            for reset in self.after_fork:
+                reset()
+
+    def on_timeline(self, claim: bool = False) -> bool:
+        """Whether the calling thread is the one whose time is recorded.
+
+        That is the main thread, unless another does the first training work, which `claim`s it.
+        """
+        timeline = self.timeline
+        if claim and timeline.owner != get_ident() and not (self.backwards or self.updates or self.marked_steps):
+            timeline.owner = get_ident()
+            self.note_facts(by_signal=False)
+        return timeline.owner == get_ident() and self.active
+
+    def timed(self, owner: Any, name: str, label: int) -> None:
+        """Put the calls of a function under a label."""
+        self.patches.around(
+            owner, name, lambda *_: self.timeline.enter(label) if self.on_timeline() else None, self.leave
+        )
+
+    def leave(self, previous: int, _: Any = None) -> None:
+        self.timeline.enter(previous)
+        if self.orders.max_seconds is not None and sys.exception() is not None and self._out_of_time():
+            self._stop_early()  # most likely another rank has just stopped
+
+    def note_facts(self, **facts: Any) -> None:
+        if changed := {name: value for name, value in facts.items() if self._facts.get(name, ...) != value}:
+            self._facts |= changed
+            self.writer.add("facts", facts=changed)
+
+    def note_site(self, what: str, **fields: Any) -> None:
+        """Record where in the user's code something happens."""
+        at = self.timeline.microseconds(perf_counter_ns())
+        self.writer.add("site", what=what, at=at, stack=self.stacks.here(), **fields)
+
+    def mark_step(self) -> None:
+        """The end of a step, as the script or its framework states it."""
+        self.timeline.steps.append((perf_counter_ns(),))
+        self.marked_steps += 1
+        self._progress(self.marked_steps, "step")
+        self._limit(self.marked_steps)
+
+    def before_update(self, optimizer: int) -> None:
+        """With several optimizers, only the next update shows that a step has ended."""
+        limit = self.orders.max_steps
+        if limit is not None and not self.marked_steps:
+            self._history[0].append(optimizer)
+            self._history[1].append(self.batches)
+            if len(self._history[0]) > max(limit, self._recount_at):
+                begun = len(step_ending_updates(*self._history))
+                self._recount_at = len(self._history[0]) + limit - begun
+                self._limit(begun - 1)
+
+    def after_update(self, optimizer: int, only_optimizer: bool) -> None:
+        self.timeline.updates.append((perf_counter_ns(), optimizer, self.batches))
+        self.updates += 1
+        self._progress(self.updates, "update")
+        self._limit(self.updates if only_optimizer and not self.marked_steps else 0)
+
+    def after_backward(self, updates_are_seen: bool) -> None:
+        self.backwards += 1
+        self._progress(self.backwards, "backward")
+        self._limit(0 if updates_are_seen or self.marked_steps else self.backwards)
+
+    def _progress(self, count: int, what: str) -> None:
+        if is_milestone(count):
+            self.note_site(what)
+            for look in self.at_milestone:
+                look()
+        self.tick(perf_counter_ns())
+
+    def _limit(self, steps: int) -> None:
+        if (self.orders.max_steps is not None and steps >= self.orders.max_steps) or self._out_of_time():
+            self._stop_early()
+
+    def _out_of_time(self) -> bool:
+        limit = self.orders.max_seconds
+        return limit is not None and perf_counter_ns() - self.timeline.origin_ns > limit * 1e9
+
+    def _stop_early(self) -> None:
+        self.note_facts(stopped_early=True)
+        self.flush()
+        raise SystemExit(0)
+
+    def tick(self, now: int) -> None:
+        if now - self._flushed > _FLUSH_NS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._flushing or not self.active or self._pid != os.getpid():
+            return
+        self._flushing, self._flushed = True, perf_counter_ns()
+        try:
+            for add in self.before_flush:
+                add()
+            self.timeline.write()
+            self.writer.flush()
+        except Exception as error:
+            self.fail(error)
+        finally:
+            self._flushing = False
+
+    def stop(self) -> None:
+        self.sampler.stop()
+        self.flush()
+        self._deactivate()
+
+    def _deactivate(self) -> None:
+        self.active, live.writer = False, None
+        self.timeline.owner, self.timeline.on_mark = 0, None
+        self.patches.undo()
+
+    def fail(self, error: Exception) -> None:
+        """Give up, with one warning for the whole run. The script goes on."""
+        if _from_a_signal_handler(error):
+            raise error
+        if not self.active:
+            return
+        reason = f"{type(error).__name__}: {error}"
+        self.sampler.stop()
+        self._deactivate()
+        with contextlib.suppress(Exception):
+            self.note_facts(failed=reason)
+            self.timeline.write()
+            self.writer.flush()
+        try:
+            os.mkdir(os.path.join(self.orders.run, FOLDER, "warned"))
+        except OSError as refusal:
+            if isinstance(refusal, FileExistsError) or os.environ.get("STOKER_PROBE_WARNED"):
+                return
+        os.environ["STOKER_PROBE_WARNED"] = "1"
+        message = f"stoker: profiling stopped ({reason}). The run goes on.\n"
+        os.write(2, message.encode(errors="replace"))
+
+
+def _from_a_signal_handler(error: Exception) -> bool:
+    """The script's own handlers may run, and raise, in the middle of the probe's code."""
+    import signal
+
+    handlers = (signal.getsignal(number) for number in signal.valid_signals() if number != getattr(signal, "SIGURG", 0))
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code not in codes:
+        trace = trace.tb_next
+    return trace is not None

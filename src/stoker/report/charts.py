@@ -1,0 +1,101 @@
+"""The series that the page draws, each cut down to what a chart can show."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from stoker.diagnose.loaders import loaders_of
+from stoker.diagnose.rank_rules import own_times
+from stoker.diagnose.run import Run
+from stoker.record import labels
+
+Chart = dict[str, Any]
+_MOST_POINTS, _MOST_RANKS = 400, 16
+
+
+def _chart(title: str, x_name: str, x: Any, unit: str, series: dict[str, Any], **options: Any) -> Chart:
+    def plain(values: Any) -> list[float]:
+        return [float(f"{value:.5g}") if abs(value) < 1e4 else round(value) for value in np.nan_to_num(values).tolist()]
+
+    lines = [{"name": name, "values": plain(values)} for name, values in series.items()]
+    return {"title": title, "xName": x_name, "x": plain(x), "unit": unit, "series": lines, **options}
+
+
+def _bins(count: int) -> Any:
+    return np.unique(np.linspace(0, count, min(count, _MOST_POINTS) + 1).round().astype(int))
+
+
+def step_charts(run: Run) -> Iterator[Chart]:
+    timeline = run.lead.timeline
+    if run.lead.steps < 2:
+        return
+    bins = _bins(run.lead.steps)
+    times, sizes = timeline.step_edges[bins], np.diff(bins)
+    series = {phase: timeline.between(timeline.in_phase(phase), times) / sizes * 1e3 for phase in timeline.totals}
+    series = {phase: values for phase, values in series.items() if values.any()}
+    title = "Time of each step" if sizes.max() == 1 else f"Time of a step, as the mean of {sizes.mean():,.0f}"
+    # Each value is drawn back to the point before it, so the first needs one.
+    yield _chart(title, "step", bins, "ms", {phase: np.append(v[0], v) for phase, v in series.items()}, stacked=True)
+
+
+def parallel_charts(run: Run) -> Iterator[Chart]:
+    if len(run.ranks) > 1 and (own := own_times(run)).size > len(run.ranks):
+        bins = _bins(own.shape[1])
+        slowest = sorted(np.argsort(-own.sum(axis=1))[:_MOST_RANKS].tolist())
+        series = {
+            f"rank {run.ranks[n].rank}": np.add.reduceat(own[n], bins[:-1]) / np.diff(bins) * 1e3 for n in slowest
+        }
+        yield _chart("Each rank's own work in a step, without waiting", "step", bins[1:] + 1, "ms", series)
+    times = np.linspace(0, run.wall_s, 121)
+    busy = {}
+    for loader in loaders_of(run.lead):
+        fetching = (w.timeline.between(w.timeline.of_kind(labels.FETCH), times) for w in loader.worker_tracks)
+        if loader.worker_tracks:
+            use = "evaluation" if loader.evaluates else "training"
+            busy[f"{use} loader {loader.number + 1}, of {loader.workers}"] = sum(fetching) / np.diff(times)
+    if busy:
+        yield _chart("Workers that are making a batch", "second", times[1:], "workers", dict(list(busy.items())[:8]))
+
+
+def system_charts(run: Run) -> Iterator[Chart]:
+    if len(run.system) < 3:
+        return
+    readings = [run.system[index] for index in _bins(len(run.system) - 1)]
+    times = np.array([reading["at"] for reading in readings]) / 1e6
+
+    def rate(counter: str, source: list[dict[str, Any]] = readings) -> Any:
+        points = np.array([(each["at"] / 1e6, each[counter]) for each in source if counter in each] or [(0, 0)])
+        return np.maximum(np.diff(np.interp(times, points[:, 0], points[:, 1])), 0) / np.diff(times).clip(1e-6)
+
+    def chart(title: str, unit: str, series: dict[str, Any]) -> Chart:
+        return _chart(title, "second", times[1:], unit, series)
+
+    yield chart("CPU in use", "cores", {"this run": rate("cpu_s"), "whole machine": rate("busy_s")})
+    delays = {
+        "queued for a core": rate("queued_s", run.lead.process.of_type("usage")),
+        "throttled": rate("throttled_s"),
+    }
+    yield chart("Training held back", "% of the time", {name: 100 * values for name, values in delays.items()})
+    yield chart("Memory of all processes", "MB", {"resident": [reading["rss"] / 1e6 for reading in readings[1:]]})
+    yield chart(
+        "Disk, whole machine", "MB/s", {"read": rate("read_bytes") / 1e6, "written": rate("written_bytes") / 1e6}
+    )
+    if numbers := sorted({gpu["index"] for reading in readings for gpu in reading.get("gpus", ())}):
+        rows = [{gpu["index"]: gpu for gpu in reading.get("gpus", ())} for reading in readings[1:]]
+        yield chart(
+            "GPU busy", "%", {f"GPU {n}": [100 * row[n]["busy"] if n in row else 0 for row in rows] for n in numbers}
+        )
+        yield chart(
+            "GPU memory", "MB", {f"GPU {n}": [row[n]["used"] / 1e6 if n in row else 0 for row in rows] for n in numbers}
+        )
+
+
+def learning_charts(run: Run) -> Iterator[Chart]:
+    if epochs := run.lead.process.of_type("epoch"):
+        for metric in ("loss", "accuracy"):
+            series = {
+                name: [e[f"{key}_{metric}"] for e in epochs]
+                for key, name in (("train", "training"), ("val", "validation"))
+            }
+            yield _chart(metric.capitalize(), "epoch", [e["epoch"] for e in epochs], "", series, points=True)

@@ -1,0 +1,59 @@
+"""`report.html`: one file that needs no network."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from stoker.diagnose.diagnosis import Diagnosis
+from stoker.diagnose.findings import Location, seconds
+from stoker.diagnose.run import Run
+from stoker.report import charts
+
+_ASSETS = Path(__file__).with_name("assets")
+_CONTEXT_LINES, _LONGEST_LINE = 2, 200
+_PHASE_NAMES = {
+    "startup": "start-up",
+    "input": "waiting for input",
+    "worker_start": "starting workers",
+    "first_batch": "first batches",
+    "gc": "garbage collection",
+    "compile": "compiling",
+    "checkpoint": "checkpoints",
+    "other": "other code",
+}
+
+
+def page_of(diagnosis: Diagnosis, report: dict[str, Any]) -> str:
+    run = diagnosis.run
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.filters |= {
+        "seconds": seconds,
+        "share": lambda spent: f"{spent / report['wall_s']:.0%}" if spent >= 0.005 * report["wall_s"] else "<1%",
+        "phase": lambda name: _PHASE_NAMES.get(name, name),
+    }
+    command = report["command"]
+    return environment.get_template("page.html").render(
+        report=report,
+        command=shlex.join([Path(command[0]).name, *command[1:]]) if command else "",
+        excerpts=[[_excerpt(run, location) for location in finding.locations] for finding in diagnosis.findings],
+        phase_names=_PHASE_NAMES,
+        charts={
+            "steps": list(charts.step_charts(run)),
+            "parallel": list(charts.parallel_charts(run)),
+            "system": list(charts.system_charts(run)),
+            "learning": list(charts.learning_charts(run)),
+        },
+        asset=lambda name: (_ASSETS / name).read_text(encoding="utf-8"),
+    )
+
+
+def _excerpt(run: Run, location: Location) -> list[tuple[int, str]]:
+    lines = run.code.file(location.file).lines
+    numbers = range(max(1, location.line - _CONTEXT_LINES), min(len(lines), location.line + _CONTEXT_LINES) + 1)
+    shown = [(number, lines[number - 1].expandtabs(4).rstrip()) for number in numbers]
+    margin = min((len(text) - len(text.lstrip()) for _, text in shown if text), default=0)
+    return [(number, text[margin : margin + _LONGEST_LINE]) for number, text in shown if text]

@@ -1,0 +1,89 @@
+"""Profile a command, or a block of code in this process."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from stoker.errors import UsageError
+from stoker.probe import session
+from stoker.probe.state import Orders
+from stoker.record import run_folder
+from stoker.tools import launch
+
+
+def profile_command(command: list[str], out: Path | None, max_steps: int | None, max_seconds: float | None) -> int:
+    """Run it, report, and return its return code."""
+    script = next(
+        (word for word in command[1:] if word.endswith(".py")), command[-1] if "-m" in command[:2] else command[0]
+    )
+    folder = run_folder.create(out, command[2] if command[1:2] == ["-m"] else script)
+    orders = Orders(str(folder.absolute()), time.time(), max_steps, max_seconds)
+    monitors = []
+
+    def started(pid: int) -> None:
+        from stoker.probe.system import Monitor  # imported only now, while the command is starting too
+
+        monitors.append(Monitor(orders, command))
+        monitors[0].watch(pid)
+
+    environment = {**os.environ, **session.environment_for(orders, os.environ)}
+    try:
+        code, timed_out = launch.run(command, environment, started, max_seconds and orders.began + max_seconds)
+    except UsageError:
+        run_folder.discard(folder)
+        raise
+    monitors[0].finish(code=0 if timed_out else code, stopped_early=timed_out)
+    report_safely(folder)
+    return 0 if timed_out else code
+
+
+@contextlib.contextmanager
+def profile(out: str | os.PathLike[str] | None = None) -> Iterator[Path]:
+    """Profile the code in a `with` block, then print the summary and write the reports.
+
+    Gives the run folder: `out`, or a new one under `runs/`. Inside a profiled run it adds nothing, and
+    gives that run's folder.
+    """
+    if session.current is not None:
+        yield Path(session.current.orders.run)
+        return
+    folder = run_folder.create(None if out is None else Path(out), "profile")
+    try:
+        with recording(folder, time.time(), sys.orig_argv):
+            yield folder
+    finally:
+        report_safely(folder)
+
+
+@contextlib.contextmanager
+def recording(folder: Path, began: float, command: list[str]) -> Iterator[None]:
+    """Run the probe in this process, and in those that it starts meanwhile."""
+    from stoker.probe.system import Monitor
+
+    orders = Orders(str(folder.absolute()), began)
+    monitor = Monitor(orders, command)
+    monitor.watch(os.getpid())
+    added = session.environment_for(orders, os.environ)
+    before = {name: os.environ.get(name) for name in added}
+    os.environ.update(added)
+    session.start(orders)
+    try:
+        yield
+    finally:
+        session.stop()
+        monitor.finish(code=None)
+        for name, value in before.items():
+            os.environ.pop(name, None) if value is None else os.environ.__setitem__(name, value)
+
+
+def report_safely(folder: Path, to_stdout: bool = False) -> None:
+    """Whatever goes wrong here, the run's own outcome must stand."""
+    try:
+        from stoker.tools.reporting import report
+
+        report(folder, sys.stdout if to_stdout else sys.stderr)
+    except Exception as error:
+        print(f"stoker: no report ({type(error).__name__}: {error}). Try: stoker report {folder}", file=sys.stderr)

@@ -1,0 +1,43 @@
+"""Build a run folder's reports from its record."""
+
+import json
+from pathlib import Path
+from typing import Any, TextIO
+
+from stoker.diagnose.diagnosis import diagnose
+from stoker.errors import DataError, StokerError
+from stoker.host.atomic import replacing, write_json
+from stoker.record.reader import read_record
+from stoker.report.json_report import as_json
+from stoker.report.page import page_of
+from stoker.report.terminal import print_summary
+from stoker.report.trace import trace_of
+
+
+def summary_of(folder: Path) -> dict[str, Any]:
+    """What `report.json` holds, from the record as it is now."""
+    return as_json(diagnose(read_record(folder)))
+
+
+def report(folder: Path, to: TextIO) -> None:
+    try:
+        diagnosis = diagnose(read_record(folder))
+        summary = as_json(diagnosis)
+        texts = {
+            "report.html": page_of(diagnosis, summary),
+            "trace.json": json.dumps(trace_of(diagnosis.run), separators=(",", ":")),
+        }
+    except StokerError:
+        raise
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        raise DataError(
+            f"The record in {folder} is too damaged to report on ({error!r}). Profile the run again."
+        ) from error
+    try:
+        write_json(folder / "report.json", summary)
+        for name, text in texts.items():
+            with replacing(folder / name) as file:
+                file.write(text.encode(errors="backslashreplace"))
+    except OSError as error:
+        print(f"stoker: cannot write the reports in {folder}: {error.strerror}.", file=to)
+    print_summary(summary, folder, to)
