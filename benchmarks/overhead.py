@@ -34,7 +34,7 @@ for _ in range(rounds):
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
         before = step_seconds()
         with stoker.profile(out):
-            step_seconds()  # the first steps are looked at more closely
+            step_seconds(), step_seconds()  # the first steps are looked at more closely
             profiled = step_seconds()
         step_seconds()
     pairs.append(((before + step_seconds()) / 2, profiled))
@@ -43,8 +43,9 @@ print(statistics.median(bare for bare, _ in pairs), statistics.median(profiled -
 MILLION = """
 from stoker.probe import session, timeline
 probe = session.current
+labels = timeline.FORWARD, timeline.OTHER, timeline.BACKWARD, timeline.OTHER, timeline.OPTIMIZER, timeline.OTHER
 for _ in range(1_000_000):
-    for label in (timeline.FORWARD, timeline.OTHER, timeline.BACKWARD, timeline.OTHER, timeline.OPTIMIZER, timeline.OTHER):
+    for label in labels:
         probe.timeline.enter(label)
     session.step()
 """
@@ -55,7 +56,7 @@ def output(*arguments):
 
 
 def main(folder):
-    for name, shape in {"Tiny steps": (8, 1, 1000, 9), "Steps of about 10 ms": (384, 10, 20, 25)}.items():
+    for name, shape in {"Tiny steps": (8, 1, 1500, 7), "Steps of about 10 ms": (320, 10, 50, 15)}.items():
         bare, added = map(float, output("-c", LOOP, *shape).split())
         print(f"{name}: {bare * 1e3:.2f} ms, plus {added * 1e6:.0f} us ({added / bare:.1%})")
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import Lines, epoch, flat, images, loader_threads, noise, numbers, python
+from support import Lines, epoch, flat, images, loader_threads, noise, numbers, python, save
 
 import stoker
 from stoker import vision
@@ -314,3 +314,16 @@ def test_a_step_that_hangs_holds_up_no_unrelated_data_set():
 def test_a_state_is_refused_by_another_order_of_the_same_source(saved, other):
     with pytest.raises(stoker.StokerError, match="other data"):
         stoker.Loader(other).load_state_dict(stoker.Loader(saved).state_dict())
+
+
+def test_a_second_process_loads_every_kernel_without_compiling(tmp_path):
+    code = """
+import sys, numpy, stoker
+from stoker import vision as v
+steps = v.RandomResizedCrop(4), v.RandomAffine(9), v.ColorJitter(1, 1, 1, 0.1), v.Normalize(0, 1), v.Resize(3)
+data = stoker.open(sys.argv[1]).sample([1]).repeat(2).shuffle().map(*steps)
+print(next(iter(stoker.Loader(data.map(v.ZCAWhitening().fit(data)).batch(2))))["image"].tolist())
+print("numba.np.arraymath" in sys.modules)
+"""
+    first, second = (python("-c", code, save(tmp_path / "a.jpg")).stdout.splitlines() for _ in range(2))
+    assert second == [first[0], "False"]

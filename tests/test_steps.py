@@ -277,3 +277,40 @@ def test_the_context_manager_leaves_nothing_behind_even_after_an_error(tmp_path,
     assert stoker.step() is None
     with pytest.raises(stoker.StokerError, match="already holds a run"), stoker.profile(tmp_path / "run"):
         pass
+
+
+def test_time_that_shows_only_after_getitem_returns_is_traced_back(report_of):
+    class Pairs:
+        known = [None] * 200_000
+
+        def __len__(self):
+            return 200
+
+        def is_new(self, index):
+            return index not in self.known
+
+        def __getitem__(self, index):
+            return self.is_new(index)
+
+    def work():
+        pair = learner()
+        for _ in DataLoader(Pairs(), 10):
+            update(*pair)
+
+    assert blamed(report_of(work)["findings"][0])[0] == "return index not in self.known"
+
+
+def test_a_constant_that_forward_computes_again_and_again(report_of):
+    class Model(nn.Linear):
+        def forward(self, x):
+            constant = torch.linalg.svdvals(torch.rand(400, 400))
+            return super().forward(x) * constant[0]
+
+    def work():
+        model = Model(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        for _ in range(40):
+            update(model, optimizer)
+
+    first = report_of(work)["findings"][0]
+    assert (first["name"], blamed(first)[0][:8]) == ("work-without-gradients", "constant")

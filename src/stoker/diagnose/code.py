@@ -76,6 +76,17 @@ class SourceFile:
                 break
         return [line for weight, line in sorted(found, key=lambda pair: -pair[0]) if weight]
 
+    def ending_of(self, function: ast.AST, depth: int = 3) -> list[tuple[int, int]]:
+        """Weights and lines of the operators that a function may run last, whose time shows only in its caller."""
+        heads = ((getattr(n, "test", n), n.lineno) for n in ast.walk(function) if isinstance(n, ast.stmt))
+        found = [(_weight(head), line) for head, line in heads if not hasattr(head, "body")]
+        returned = (n for r in ast.walk(function) if isinstance(r, ast.Return) for n in ast.walk(r))
+        called = {_dotted(node.func).rpartition(".")[2] for node in returned if isinstance(node, ast.Call)}
+        for node in ast.walk(self.tree) if depth else ():
+            if isinstance(node, ast.FunctionDef) and node.name in called:
+                found += self.ending_of(node, depth - 1)
+        return sorted((pair for pair in found if pair[0]), reverse=True)
+
     def block(self, line: int, excluding: set[int]) -> int:
         """The first line of the outermost loop, or else statement, around `line` that holds none of `excluding`."""
         chain = _within_function(self.chain(line))
@@ -128,6 +139,18 @@ class Code:
             for name in self._sources
             for number, line in enumerate(self.file(name).lines, 1)
             if re.search(pattern, line.partition("#")[0]) and not re.match(r"\s*(import|from) ", line)
+        ]
+
+    def ending_of_method(self, owner: str, method: str) -> list[Location]:
+        classes = (
+            (name, n) for name in self._sources for n in ast.walk(self.file(name).tree) if isinstance(n, ast.ClassDef)
+        )
+        return [
+            Location(name, line)
+            for name, node in classes
+            for function in node.body
+            if node.name == owner and getattr(function, "name", "") == method
+            for _, line in self.file(name).ending_of(function)
         ]
 
     def condition_of(self, location: Location) -> list[Location]:

@@ -25,6 +25,7 @@ _RULES: list[Callable[[Track], Iterator[Finding]]] = [
     model_rules.keras_eager,
     model_rules.slow_optimizer,
     model_rules.padding,
+    model_rules.work_without_gradients,
     model_rules.tiny_batches,
     model_rules.slowing_passes,
     model_rules.outlier_steps,

@@ -121,6 +121,8 @@ def _slow_batches(loader: Loader) -> Iterator[Finding]:
     findings = [
         finding for cause, group in _groups(loader).items() if (finding := _slow_work(loader, cause, group, steady_s))
     ]
+    if not findings and loader.work and (spread := _slow_work(loader, None, loader.work, steady_s)):
+        findings = [spread]  # no one cause is large enough, but together they are
     count, saving = loader.best_workers() if loader.site["kind"] == "torch" else (0, 0.0)
     best = max(findings, key=lambda finding: finding.saving_s, default=None)
     # Where the work is a wait, that is the cause to name, and more workers are the usual way to mend it.
@@ -162,6 +164,11 @@ def _slow_work(loader: Loader, cause: Cause | None, group: list[Activity], stead
     if saving < least * wall_s or share < 0.15:
         return None
     lines = hottest_lines(own)
+    returned = sum(
+        each.host_s for each in group if re.search(r"Fetcher\.fetch(\.<locals>\.<listcomp>)?$", each.spot.trail)
+    )
+    if returned > sum(each.host_s for each in own) and not trivial:
+        lines = [*loader.track.run.code.ending_of_method(loader.site.get("dataset", ""), "__getitem__")[:2], *lines]
     settings = loader.track.run.code.find(cause.setting)[:2] if cause and cause.setting else []
     lines = (
         [*settings, *lines[:1], *loader.made_at()[:1], *lines[1:]]
@@ -199,7 +206,7 @@ def _slow_work(loader: Loader, cause: Cause | None, group: list[Activity], stead
             evidence,
             lines,
         )
-    callee = main_callee(group)
+    callee = main_callee(own) if own else "" if returned else main_callee(group)
     function = max(own, key=lambda each: each.host_s).spot.users[-1].function.partition(".<locals>")[0] if own else ""
     subject = f"the call to {callee}" if callee else f"Python code in {function}" if function else "the data set"
     return Finding(

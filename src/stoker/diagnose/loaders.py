@@ -56,7 +56,8 @@ class Loader:
     @cached_property
     def work(self) -> list[Activity]:
         """The making of batches, wherever it ran."""
-        return [each for each in self._activities() if not each.spot.importing]
+        # A worker of ours that is in its loop and nothing deeper is waiting for a task.
+        return [a for a in self._activities() if not a.spot.importing and not a.spot.trail.endswith("Workers._work")]
 
     def _activities(self) -> list[Activity]:
         if self.site["kind"] != "torch" and self.workers:

@@ -11,6 +11,7 @@ from stoker.diagnose.findings import MODEL, Finding, ranges, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import Track
 from stoker.diagnose.timeline import MODEL_PHASES, Floats
+from stoker.record import labels
 
 _NOTABLE_SHARE = 0.1
 
@@ -157,6 +158,25 @@ def padding(track: Track) -> Iterator[Finding]:
         )
 
 
+def work_without_gradients(track: Track) -> Iterator[Finding]:
+    """A backward pass costs about twice its forward pass, so arithmetic that costs far more learns nothing."""
+    own = track.unexplained(
+        lambda a: a.kind == labels.FORWARD and a.phase == "forward" and a.spot.lines and not a.spot.beneath
+    )
+    spent, backward = total(own), track.timeline.total("backward")
+    if track.model.get("device") == "cpu" and spent > max(4 * backward, 2 * _NOTABLE_SHARE * track.run.wall_s):
+        track.explained.update(own)
+        yield Finding(
+            "work-without-gradients",
+            MODEL,
+            "The forward pass spends most of its time on arithmetic that no gradient flows through.",
+            "If it is the same in every step, compute it once before training; if not, move it to the loader.",
+            0.95 * (spent - backward / 2),
+            [f"It took {seconds(spent)}, and all backward passes only {seconds(backward)}."],
+            hottest_lines(own),
+        )
+
+
 def tiny_batches(track: Track) -> Iterator[Finding]:
     size = next(iter(track.model.get("shape") or [0]))
     passes = track.timeline.runs(track.timeline.in_phase("backward"))
@@ -184,7 +204,7 @@ def slowing_passes(track: Track) -> Iterator[Finding]:
     graphs = [graph["nodes"] for graph in track.process.of_type("graph")]
     retained = len(graphs) >= 4 and graphs[-1] > 1.5 * graphs[-2] > 2 * graphs[-3] and graphs[-1] > 4 * graphs[0]
     subnormal = track.facts.get("subnormal_share", 0) > 0.05
-    if not patterns.grows(costs, 1.3 if retained or subnormal else 2.0):
+    if not patterns.grows(costs, 1.3 if retained or subnormal else 2.5):
         return
     early, _, late = patterns.thirds(costs)
     base = float(np.median(costs[1 : max(4, len(costs) // 50)]))

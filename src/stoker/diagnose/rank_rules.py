@@ -56,7 +56,8 @@ def _uneven_work(run: Run, own: Floats, explained_s: float) -> Iterator[Finding]
     if not own.size:
         return
     # Single steps always differ by chance, so only differences that last, or that are large, count.
-    lasting = float(own.sum(axis=1).max() - own.sum(axis=1).mean())
+    totals = own.sum(axis=1)
+    lasting = float(totals.max() - totals.mean()) if totals.max() > 1.4 * totals.min() else 0.0
     gaps = own.max(axis=0) - own.mean(axis=0)
     waited = max(lasting, float(gaps.sum()) if np.median(gaps / own.mean(axis=0).clip(1e-9)) > 0.25 else 0.0)
     if waited - explained_s < _NOTABLE_SHARE * run.wall_s:

@@ -1,11 +1,14 @@
 """The two decorators that compile this package's functions."""
 
+import contextlib
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -14,15 +17,27 @@ F = TypeVar("F", bound=Callable[..., Any])
 _DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Numba readies its whole compiler, SciPy included, before it looks in the cache. That is a third of
+    the time to the first batch, and compiled code needs only the runtime."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
+        except Exception:  # these are Numba's internals, and may change
+            return super().load_overload(signature, context)
+
+
 def kernel(function: F) -> F:
     """Compile a function that Python calls."""
     checked = "_checked" if numba.config.BOUNDSCHECK else ""
     function.__qualname__ += f"_{_DIGEST:08x}{checked}"
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return cast(F, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # no writable folder for the cache: compile in every process instead
-        return cast(F, numba.njit(**options)(function))
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    with contextlib.suppress(RuntimeError):  # no writable folder for the cache: compile in every process instead
+        if not numba.config.DISABLE_JIT:
+            compiled._cache = _QuickCache(function)
+    return cast(F, compiled)
 
 
 def helper(function: F) -> F:

@@ -12,8 +12,9 @@ from stoker.probe.alarm import Alarm
 from stoker.probe.stacks import Stacks
 from stoker.probe.timeline import THREAD, Timeline
 
+_INTERVAL_NS = 10_000_000
 _LATE_NS = 400_000
-_SAMPLES_AT_FULL_RATE = 20_000  # after that the interval grows with the run, so the record grows slowly
+_SAMPLES_AT_FULL_RATE = 10_000  # after that the interval grows with the run, so the record grows slowly
 _LONGEST_INTERVAL_NS = 250_000_000
 _GOLDEN = 0.6180339887498949
 _WAITING = ("threading.py", "queue.py", "selectors.py", "connection.py", "concurrent/futures/thread.py")
@@ -29,12 +30,11 @@ class Sampler:
         self,
         timeline: Timeline,
         stacks: Stacks,
-        interval_ns: int,
         after: Callable[[int], None],
         fail: Callable[[Exception], None],
     ) -> None:
         self._timeline, self._stacks, self._after, self._fail = timeline, stacks, after, fail
-        self._shortest = self._interval = interval_ns
+        self._interval = _INTERVAL_NS
         self._began = self._cell = self._due = perf_counter_ns()
         self._ticks, self._cpu = 0, thread_time_ns()
         self._alarm: Alarm | None = None
@@ -88,7 +88,7 @@ class Sampler:
             self._cell += passed * self._interval
             self._ticks += 1
             spread = (now - self._began) // _SAMPLES_AT_FULL_RATE
-            self._interval = min(max(self._shortest, spread), _LONGEST_INTERVAL_NS)
+            self._interval = min(max(_INTERVAL_NS, spread), _LONGEST_INTERVAL_NS)
             self._due = self._cell + int(self._ticks * _GOLDEN % 1 * self._interval)
         return weight
 
@@ -117,7 +117,7 @@ class Sampler:
         before = perf_counter_ns()
         try:
             while self._running:
-                time.sleep(2 * self._interval / 1e9)
+                time.sleep(self._interval / 1e9)
                 now = perf_counter_ns()
                 if self._running and not self._busy:
                     self._sample_others(now, now - before)

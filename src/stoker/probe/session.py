@@ -4,27 +4,19 @@ import atexit
 import json
 import os
 import sys
-from collections.abc import Mapping
 
 from stoker.probe import keras_hooks, loader_hooks, patching, python_hooks, torch_hooks
-from stoker.probe.state import Orders, Probe
+from stoker.probe.orders import VARIABLE, Orders
+from stoker.probe.state import Probe
 
-_VARIABLE = "STOKER_PROBE"
-_STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 # Helpers that libraries start, which do none of the script's work.
 _BYSTANDERS = "multiprocessing.resource_tracker", "compile_worker", "loky.backend.resource_tracker"
 current: Probe | None = None
 
 
-def environment_for(orders: Orders, environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that make every Python process start the probe."""
-    path = os.pathsep.join(filter(None, [_STARTUP_FOLDER, environment.get("PYTHONPATH")]))
-    return {_VARIABLE: json.dumps(orders), "PYTHONPATH": path}
-
-
 def start_from_environment() -> None:
     if not any(name in " ".join(sys.orig_argv[1:4]) for name in _BYSTANDERS):
-        start(Orders(*json.loads(os.environ[_VARIABLE])))
+        start(Orders(*json.loads(os.environ[VARIABLE])))
 
 
 def start(orders: Orders) -> Probe:

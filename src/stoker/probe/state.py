@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter_ns
-from typing import Any, NamedTuple
+from typing import Any
 
+from stoker.probe.orders import Orders
 from stoker.probe.patching import Patches
 from stoker.probe.sampler import Sampler
 from stoker.probe.stacks import Stacks
@@ -18,16 +19,6 @@ from stoker.record.steps import step_ending_updates
 from stoker.record.writer import FOLDER, Writer
 
 _FLUSH_NS = 400_000_000
-_INTERVAL_NS, _CHILD_INTERVAL_NS = 5_000_000, 8_000_000
-
-
-class Orders(NamedTuple):
-    """What the launcher tells each process, through the environment."""
-
-    run: str
-    began: float  # Unix time
-    max_steps: int | None = None
-    max_seconds: float | None = None
 
 
 def is_milestone(count: int) -> bool:
@@ -43,16 +34,16 @@ class Probe:
         self.after_fork: list[Callable[[], None]] = []
         self.at_milestone: list[Callable[[], None]] = []
         self.active = True
-        self._begin(_INTERVAL_NS)
+        self._begin()
 
-    def _begin(self, interval_ns: int) -> None:
+    def _begin(self) -> None:
         now, elapsed = perf_counter_ns(), time.time() - self.orders.began
         host = os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "host")
         header = {"host": host, "pid": os.getpid(), "parent": os.getppid(), "at": max(0, int(elapsed * 1e6))}
         self.writer = live.writer = Writer(self.orders.run, f"{host}-{os.getpid()}-{header['at']}", header)
         self.timeline = Timeline(self.writer, now - int(elapsed * 1e9))
         self.stacks = Stacks(self.writer)
-        self.sampler = Sampler(self.timeline, self.stacks, interval_ns, self.tick, self.fail)
+        self.sampler = Sampler(self.timeline, self.stacks, self.tick, self.fail)
         self.batches = self.marked_steps = self.updates = self.backwards = 0
         self._flushed, self._flushing = now, False
         self._facts: dict[str, Any] = {}
@@ -64,7 +55,7 @@ class Probe:
     def begin_in_child(self) -> None:
         if self.active:
             self.sampler.abandon()
-            self._begin(_CHILD_INTERVAL_NS)
+            self._begin()
             for reset in self.after_fork:
                 reset()
 

@@ -1,6 +1,7 @@
 """Counters of the machine and of a tree of processes, over time. The launcher reads them, from outside."""
 
 import contextlib
+import os
 import threading
 import time
 from pathlib import Path
@@ -9,10 +10,10 @@ from typing import Any
 import psutil
 
 from stoker.host.cores import available_cores, cpu_groups, cpu_quota
-from stoker.probe.state import Orders
+from stoker.probe.orders import Orders
 from stoker.record.writer import Writer
 
-_INTERVAL_S, _READINGS_AT_FULL_RATE = 0.25, 2000
+_INTERVAL_S, _READINGS_AT_FULL_RATE = 0.5, 2000
 
 
 class Monitor:
@@ -66,9 +67,10 @@ class Monitor:
             self._write()
 
     def _tree(self, pid: int) -> dict[str, Any]:
-        root, private, largest_shared = psutil.Process(pid), 0, 0
-        for process in (root, *root.children(recursive=True)):
+        private = largest_shared = 0
+        for member in _family(pid):
             with contextlib.suppress(psutil.Error):
+                process = psutil.Process(member)
                 self._cpu[process.pid] = sum(process.cpu_times()[:2])
                 memory = process.memory_info()
                 shared = getattr(memory, "shared", 0)
@@ -86,6 +88,18 @@ class Monitor:
                 busy = nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
                 readings.append({"index": number, "busy": busy, "used": memory.used, "total": memory.total})
         return readings
+
+
+def _family(pid: int) -> list[int]:
+    """The process and its descendants. psutil finds them by reading every process of the machine."""
+    if not Path(f"/proc/{pid}/task/{pid}/children").exists():
+        return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    family = [pid]
+    for member in family:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{member}/task"):
+                family += map(int, Path(f"/proc/{member}/task/{thread}/children").read_bytes().split())
+    return family
 
 
 def _open_gpus() -> tuple[Any, list[Any]]:

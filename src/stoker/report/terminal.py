@@ -36,8 +36,10 @@ def print_summary(report: dict[str, Any], folder: Path, to: TextIO) -> None:
         )
         lines.extend(f"\x1b[1m{line}\x1b[0m" if bold and styled else line for line in wrapped)
 
-    def place(location: dict[str, Any]) -> str:
-        return f"{location['file']}:{location['line']}"
+    def add_line(indent: str, location: dict[str, Any]) -> None:
+        place, source = visible(f"{indent}{location['file']}:{location['line']}  "), visible(location["source"])
+        room = max(width - len(place), 20)
+        lines.append(place + (source if len(source) <= room else f"{source[: room - 3]}..."))
 
     wall_s = report["wall_s"]
     add(report["verdict"], bold=True)
@@ -50,14 +52,14 @@ def print_summary(report: dict[str, Any], folder: Path, to: TextIO) -> None:
         lines.append("")
         add(f"{finding['cause']} Saves about {seconds(finding['saving_s'])}.", f"{number}. ", bold=True)
         for location in finding["locations"][: 3 if number == 1 else 1]:
-            add(f"{place(location)}  {location['source']}", "   ", most=1)
+            add_line("   ", location)
         if number == 1:
             add(" ".join(finding["evidence"]), "   ", most=3)
         add(finding["fix"] + " This may change results." * finding["changes_results"], "   Fix: ")
     if not report["steps"] and report["hot_lines"]:
         lines.append("")
         for hot in report["hot_lines"][:_MOST_HOT_LINES]:
-            add(f"{place(hot)}  {hot['source']}", f"{seconds(hot['seconds']):>8}  ", most=1)
+            add_line(f"{seconds(hot['seconds']):>8}  ", hot)
     lines.append("")
     for note in report["notes"][:_MOST_NOTES]:
         add(note["text"], "Note: ", most=2)

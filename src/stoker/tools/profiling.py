@@ -6,36 +6,41 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stoker.errors import UsageError
-from stoker.probe import session
-from stoker.probe.state import Orders
+from stoker.probe.orders import Orders, environment_for
 from stoker.record import run_folder
 from stoker.tools import launch
+
+if TYPE_CHECKING:
+    from stoker.probe.system import Monitor
 
 
 def profile_command(command: list[str], out: Path | None, max_steps: int | None, max_seconds: float | None) -> int:
     """Run it, report, and return its return code."""
-    script = next(
-        (word for word in command[1:] if word.endswith(".py")), command[-1] if "-m" in command[:2] else command[0]
-    )
-    folder = run_folder.create(out, command[2] if command[1:2] == ["-m"] else script)
+    named = command[2:3] if command[1:2] == ["-m"] else command
+    folder = run_folder.create(out, next((word for word in command if word.endswith(".py")), named[0]))
     orders = Orders(str(folder.absolute()), time.time(), max_steps, max_seconds)
-    monitors = []
+    monitors: list[Monitor] = []
 
     def started(pid: int) -> None:
-        from stoker.probe.system import Monitor  # imported only now, while the command is starting too
+        try:
+            from stoker.probe.system import Monitor  # imported only now, while the command is starting too
 
-        monitors.append(Monitor(orders, command))
-        monitors[0].watch(pid)
+            monitors.append(Monitor(orders, command))
+            monitors[0].watch(pid)
+        except Exception as error:
+            print(f"stoker: no system counters ({type(error).__name__}: {error}). The run goes on.", file=sys.stderr)
 
-    environment = {**os.environ, **session.environment_for(orders, os.environ)}
+    environment = {**os.environ, **environment_for(orders, os.environ)}
     try:
         code, timed_out = launch.run(command, environment, started, max_seconds and orders.began + max_seconds)
     except UsageError:
         run_folder.discard(folder)
         raise
-    monitors[0].finish(code=0 if timed_out else code, stopped_early=timed_out)
+    for monitor in monitors:
+        monitor.finish(code=0 if timed_out else code, stopped_early=timed_out)
     report_safely(folder)
     return 0 if timed_out else code
 
@@ -47,6 +52,8 @@ def profile(out: str | os.PathLike[str] | None = None) -> Iterator[Path]:
     Gives the run folder: `out`, or a new one under `runs/`. Inside a profiled run it adds nothing, and
     gives that run's folder.
     """
+    from stoker.probe import session
+
     if session.current is not None:
         yield Path(session.current.orders.run)
         return
@@ -61,12 +68,13 @@ def profile(out: str | os.PathLike[str] | None = None) -> Iterator[Path]:
 @contextlib.contextmanager
 def recording(folder: Path, began: float, command: list[str]) -> Iterator[None]:
     """Run the probe in this process, and in those that it starts meanwhile."""
+    from stoker.probe import session
     from stoker.probe.system import Monitor
 
     orders = Orders(str(folder.absolute()), began)
     monitor = Monitor(orders, command)
     monitor.watch(os.getpid())
-    added = session.environment_for(orders, os.environ)
+    added = environment_for(orders, os.environ)
     before = {name: os.environ.get(name) for name in added}
     os.environ.update(added)
     session.start(orders)
@@ -76,7 +84,10 @@ def recording(folder: Path, began: float, command: list[str]) -> Iterator[None]:
         session.stop()
         monitor.finish(code=None)
         for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.__setitem__(name, value)
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def report_safely(folder: Path, to_stdout: bool = False) -> None:
