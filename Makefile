@@ -21,4 +21,5 @@ bench: $(VENV)/installed-bench
 $(VENV)/installed-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --editable ".[$*]"
+	$(BIN)/python -m compileall -q src
 	touch $@

@@ -353,7 +353,7 @@ def ranks(extra, exchanges=1):
 
     def each_step(rank):
         def run(process, step):
-            process.run("forward", extra(rank, step), "model(batch)")
+            process.run("forward", extra(rank, step), "model(batch)", "torch.nn.modules.linear:forward")
             for _ in range(exchanges - 1):
                 process.run("backward", 0.001)
                 process.run("communication", 0.02)

@@ -63,7 +63,8 @@ def test_tracebacks_through_everything_that_is_wrapped(tmp_path):
 
 def test_losses_are_bit_identical_and_compiled_graphs_the_same(tmp_path):
     code = """
-    import random, numpy, torch
+    import logging, random, numpy, torch
+    logging.disable(logging.WARNING)  # torch's own lines carry the time
     random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
     class Net(torch.nn.Module):
         def __init__(self):

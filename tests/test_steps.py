@@ -132,6 +132,20 @@ def on_another_thread():
     thread.join()
 
 
+def one_step_raises():
+    pair = learner()
+    with pair[1].register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        update(*pair)
+    for _ in range(12):
+        update(*pair)
+
+
+def traced_and_nested():
+    torch.jit.trace(nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.ones(4))
+    nn.Linear(4, 4)(torch.nested.nested_tensor([torch.ones(1, 4), torch.ones(2, 4)]))
+    no_loader()
+
+
 def gan_with_a_loader():
     gan(loader(12))
 
@@ -151,8 +165,11 @@ def gan_with_a_loader():
         no_optimizer,
         marked,
         on_another_thread,
+        one_step_raises,
+        traced_and_nested,
     ],
 )
+@pytest.mark.filterwarnings("ignore")
 def test_step_counts(report_of, work):
     assert report_of(work)["steps"] == 12
 
@@ -314,3 +331,20 @@ def test_a_constant_that_forward_computes_again_and_again(report_of):
 
     first = report_of(work)["findings"][0]
     assert (first["name"], blamed(first)[0][:8]) == ("work-without-gradients", "constant")
+
+
+def test_pseudo_labels_and_updates_by_hand_are_training(report_of):
+    def work():
+        model, x = nn.Linear(1500, 1500), torch.ones(32, 1500)
+        for _ in range(50):
+            model.eval()
+            with torch.no_grad():
+                target = model(x.repeat(8, 1))[:32]
+            model.train()
+            loss = (model(x) - target).square().mean()
+            loss.backward()
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight -= 0.01 * (weight.grad + 0.1 * weight)
+
+    assert report_of(work)["findings"] == []

@@ -39,6 +39,9 @@ _ROUTINE = re.compile(
     r"zero_grad|lr_scheduler|clip_grad|grad_scaler|autocast|grad_mode|Module\.(train|eval)( |$)|torch\.optim\.|"
     r"Tensor\.backward|autograd\.(grad|profiler)|\.(to|cuda)$|utils\.data\.dataloader"
 )
+_WEIGHT_UPDATE = re.compile(
+    r"-=.*\.grad\b|\.(lerp|sub|add)_\(|\.data\b.* [-+*]?= |_foreach_"
+)  # by hand, or of an average
 _NOT_TENSORS = re.compile(
     r"(^| )(numpy|scipy|pandas|sklearn|PIL|cv2|json|re|hashlib|zlib|math|random|statistics|sorted)\b"
 )
@@ -68,7 +71,7 @@ def _suspicion(activity: Activity, track: Track) -> Cause | str | None:
     spot, trail = activity.spot, activity.spot.trail
     cause = known_cause(trail, "start" if activity.phase == "startup" else "loop")
     if activity.kind in _ELSEWHERE:
-        return cause if activity.kind == labels.GC and cause and cause.name == "garbage-collection-call" else None
+        return cause if activity.kind == labels.GC and activity.phase != "startup" else None  # it set them off
     first_step = track.steps and activity.times[-1] <= track.timeline.step_ends[0] and activity.phase != "startup"
     in_framework = bool(spot.beneath and _FRAMEWORKS.match(spot.beneath[0].module))
     if cause and not (first_step and in_framework):
@@ -81,10 +84,9 @@ def _suspicion(activity: Activity, track: Track) -> Cause | str | None:
     in_model = activity.kind in _MODEL_KINDS
     if in_framework and not (activity.kind == labels.CALLBACKS and spot.under_library):
         return None
-    if not in_model and _ROUTINE.search(trail):
+    if not in_model and (_ROUTINE.search(trail) or _WEIGHT_UPDATE.search(track.run.code.text(spot.lines[0]))):
         return None
-    anchor = _anchor(activity, track)
-    if not in_model and not track.run.code.file(anchor.file).feeds_loss(anchor.line):
+    if not in_model and not feeds_loss(activity, track):
         if track.process.sites("backward") or activity.kind == labels.CALLBACKS or track.facts.get("keras"):
             return "unknown"
         # Only marks say that this is a step, so arithmetic on arrays may well be the model.
@@ -146,6 +148,11 @@ def _anchor(activity: Activity, track: Track) -> Frame:
         if hook and hook not in driving and not hook.function.endswith("forward")
         else (driving or users)[-1 if driving else 0]
     )
+
+
+def feeds_loss(activity: Activity, track: Track) -> bool:
+    anchor = _anchor(activity, track)
+    return track.run.code.file(anchor.file).feeds_loss(anchor.line)
 
 
 def _place(activity: Activity, track: Track) -> Any:

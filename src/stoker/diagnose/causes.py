@@ -187,8 +187,8 @@ IN_INPUT = [
         "file-per-sample",
         r"h5py\S*File\.(__init__|close|__exit__)|numpy\S*\.load|NpzFile|zipfile\.|tarfile\.|read_csv|read_parquet|"
         r"json\.(load|decoder)|pickle\.load|serialization\.load|sqlite3\.connect|lmdb\.open",
-        "Training waits for input: a file is opened and parsed again for every sample.",
-        "Load it once, or open it once in each worker and keep the handle; for .npy, use mmap_mode='r'.",
+        "Training waits for input: a file is opened, parsed or decompressed again for every sample.",
+        "Load it into memory once, or open it once in each worker and keep the handle; for .npy, use mmap_mode='r'.",
         removable=0.95,
     ),
     Cause(

@@ -124,6 +124,7 @@ def _slow_batches(loader: Loader) -> Iterator[Finding]:
     if not findings and loader.work and (spread := _slow_work(loader, None, loader.work, steady_s)):
         findings = [spread]  # no one cause is large enough, but together they are
     count, saving = loader.best_workers() if loader.site["kind"] == "torch" else (0, 0.0)
+    saving = min(saving, steady_s)  # more workers do not start any sooner
     best = max(findings, key=lambda finding: finding.saving_s, default=None)
     # Where the work is a wait, that is the cause to name, and more workers are the usual way to mend it.
     if best is not None and best.name in ("input-latency", "slow-storage"):

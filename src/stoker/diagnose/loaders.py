@@ -61,7 +61,8 @@ class Loader:
 
     def _activities(self) -> list[Activity]:
         if self.site["kind"] != "torch" and self.workers:
-            return [each for each in self.track.activities if each.kind == labels.THREAD and each.phase != "startup"]
+            threads = [each for each in self.track.activities if each.kind == labels.THREAD and each.phase != "startup"]
+            return [each for each in threads if each.phase != "first_batch"] or threads  # that one also sets up
         if self.workers:
             return [each for worker in self.worker_tracks for each in worker.activities if each.kind == labels.FETCH]
         return [each for each in self.track.activities if each.loader == self.number and each.phase != "startup"]
@@ -117,7 +118,7 @@ class Loader:
         busy = self.work_cpu_s / max(self.work_s, 1e-9)
         wanted = math.ceil(self.work_s / max(self.consumer_s, 1e-3))
         count = max(
-            1, min(max(wanted, 2), _MOST_WAITING_WORKERS if busy < 0.5 else 256, math.ceil(cores / max(busy, 0.05)))
+            1, min(max(wanted, 2), _MOST_WAITING_WORKERS if busy < 0.5 else 256, round(cores / max(busy, 0.05)))
         )
         if count <= self.workers:
             return self.workers, 0.0

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stoker.diagnose.activities import hottest_lines, total
+from stoker.diagnose.attribution import feeds_loss
 from stoker.diagnose.findings import LOOP, MODEL, Finding, Location, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import Track
@@ -54,6 +55,8 @@ def frequent_checkpoints(track: Track) -> Iterator[Finding]:
 def frequent_evaluation(track: Track) -> Iterator[Finding]:
     count, epochs = _occasions(track, "evaluation"), _epochs(track)
     spent = track.timeline.total("evaluation") - total(a for a in track.explained if a.phase == "evaluation")
+    # An attack, pseudo-labels or fine-tuning may run the model in eval mode, and are training all the same.
+    spent -= total(track.unexplained(lambda a: a.phase == "evaluation" and a.spot.users and feeds_loss(a, track)))
     within_epochs = count > 2 * epochs + 1 if epochs else track.steps / max(count, 1) < 50
     if count < 4 or spent < (_FREQUENT_EVALUATION_SHARE if within_epochs else _ANY_EVALUATION_SHARE) * track.run.wall_s:
         return

@@ -140,7 +140,8 @@ def slow_optimizer(track: Track) -> Iterator[Finding]:
 
 def padding(track: Track) -> Iterator[Finding]:
     seen = [site["padding"] for what in ("batch", "model") for site in track.process.sites(what) if site.get("padding")]
-    if len(seen) < 3 or len({each["width"] for each in seen}) > 1:
+    looks_up_tokens = any(site["dense_embedding"] for site in track.process.sites("model"))
+    if not looks_up_tokens or len(seen) < 3 or len({each["width"] for each in seen}) > 1:
         return
     width, longest = seen[0]["width"], float(np.mean([each["longest"] for each in seen]))
     if longest < 0.6 * width:
@@ -165,6 +166,10 @@ def work_without_gradients(track: Track) -> Iterator[Finding]:
     )
     spent, backward = total(own), track.timeline.total("backward")
     if track.model.get("device") == "cpu" and spent > max(4 * backward, 2 * _NOTABLE_SHARE * track.run.wall_s):
+        if patterns.describe(own, track.timeline)[0] != "steady" or track.facts.get("torch_threads", 1) >= 2 * max(
+            track.run.cores, 1
+        ):
+            return  # the rules on drift, outliers and threads explain it better
         track.explained.update(own)
         yield Finding(
             "work-without-gradients",

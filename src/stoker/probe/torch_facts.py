@@ -55,7 +55,7 @@ def of_model(torch: Any, module: Any, args: Any, kwargs: Any) -> dict[str, Any] 
 
 def shape_of(batch: Any, depth: int = 3) -> list[int] | None:
     """Of the first array in a batch."""
-    shape = getattr(batch, "shape", None)
+    shape = None if getattr(batch, "is_nested", False) else getattr(batch, "shape", None)
     if isinstance(shape, tuple):
         return list(shape) if all(type(size) is int for size in shape) else None
     if depth and isinstance(batch, Mapping | list | tuple):
@@ -72,7 +72,7 @@ def padding_of(batch: Any) -> dict[str, int] | None:
     )
     for name, value in sorted(islice(values, 8), key=lambda item: "mask" not in str(item[0])):
         if torch and type(value) is torch.Tensor and value.is_cpu and value.ndim == 2 and value.layout == torch.strided:
-            if value.is_floating_point() or value.shape[1] < 16 or not 0 < value.numel() < 1 << 22:
+            if value.is_nested or value.is_floating_point() or value.shape[1] < 16 or not 0 < value.numel() < 1 << 22:
                 continue
             tokens = value.clone().numpy()  # `numpy` makes a tensor unresizable for good
             # Padding is whatever fills the last column: zeros in a mask, the pad token otherwise.

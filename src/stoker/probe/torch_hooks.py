@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter_ns
+from types import FrameType
 from typing import Any
 
 from stoker.probe import patching, torch_facts
@@ -110,7 +111,7 @@ class _Training:
         self.trained: set[int] = set()
         self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.optimizers_seen = self.optimizers_made = self.forwards = 0
-        self.stepping: list[tuple[Any, int]] = []
+        self.stepping: list[tuple[Any, int, FrameType]] = []  # the optimizer, the label before it, its frame
         self.exchanging = False
         self.device: DeviceTrack | None = None
         patches = probe.patches
@@ -159,6 +160,8 @@ class _Training:
         if probe.timeline.owner != get_ident() or type(module).__module__.startswith(_NOT_MODELS):
             return None
         try:
+            if self.torch.jit.is_tracing():  # whatever is read off a tensor now would become part of the trace
+                return None
             training, learning = getattr(module, "training", True), self.torch.is_grad_enabled()
             label = FORWARD if learning else FORWARD_NO_GRAD
             if training and learning:
@@ -183,6 +186,7 @@ class _Training:
         probe = self.probe
         if not probe.on_timeline(claim=True) or probe.timeline.current == BACKWARD:
             return None
+        self._forget_failed_steps()
         loss = args[0] if args else kwargs.get("tensors")
         loss = loss[0] if isinstance(loss, list | tuple) and loss else loss
         node = getattr(loss, "grad_fn", None)
@@ -206,6 +210,16 @@ class _Training:
         if result is not FAILED:
             self.probe.after_backward(updates_are_seen=self.optimizers_made > 0 or previous == COMPUTE)
 
+    def _forget_failed_steps(self) -> None:
+        """No hook follows a step that raises. Its frame is then no longer on the stack."""
+        while self.stepping:
+            frame: FrameType | None = sys._getframe(1)
+            while frame is not None and frame is not self.stepping[-1][2]:
+                frame = frame.f_back
+            if frame is not None:
+                return
+            self.probe.timeline.enter(self.stepping.pop()[1])
+
     def count_optimizer(self, *_: Any) -> None:
         self.optimizers_made += 1
 
@@ -214,15 +228,16 @@ class _Training:
             return None
         timeline = self.probe.timeline
         try:
+            self._forget_failed_steps()
             if timeline.current == OPTIMIZER and self.stepping:  # one optimizer wraps another
-                self.stepping.append((None, OPTIMIZER))
+                self.stepping.append((None, OPTIMIZER, sys._getframe(1)))
                 return None
             if optimizer not in self.optimizers:
                 self.optimizers[optimizer] = self.optimizers_seen = self.optimizers_seen + 1
                 self.probe.note_facts(optimizer=torch_facts.of_optimizer(optimizer))
             self.probe.before_update(self.optimizers[optimizer])
             previous = timeline.enter(OPTIMIZER)
-            self.stepping.append((optimizer, previous))
+            self.stepping.append((optimizer, previous, sys._getframe(1)))
             if callable(kwargs.get("closure")):
                 return args, {**kwargs, "closure": self._outside_optimizer(kwargs["closure"], previous)}
             if len(args) > 1 and callable(args[1]) and not isinstance(args[1], self.torch.nn.Module):
@@ -241,7 +256,6 @@ class _Training:
                 result = closure(*args, **kwargs)
             except BaseException as error:
                 forget_frame(error)
-                self.stepping.clear()  # no hook follows a step that raises
                 raise
             timeline.enter(previous)
             return result
@@ -252,7 +266,7 @@ class _Training:
         if patching.tracing() or not self.probe.on_timeline() or not self.stepping:
             return
         try:
-            outermost, previous = self.stepping.pop()
+            outermost, previous, _ = self.stepping.pop()
             if outermost is not None:
                 self.probe.timeline.enter(previous)
                 self.probe.after_update(self.optimizers[outermost], only_optimizer=self.optimizers_made == 1)
