@@ -56,7 +56,7 @@ def output(*arguments):
 
 
 def main(folder):
-    for name, shape in {"Tiny steps": (8, 1, 1500, 7), "Steps of about 10 ms": (320, 10, 50, 15)}.items():
+    for name, shape in {"Tiny steps": (8, 1, 1500, 7), "Steps with 20 layers": (320, 10, 50, 15)}.items():
         bare, added = map(float, output("-c", LOOP, *shape).split())
         print(f"{name}: {bare * 1e3:.2f} ms, plus {added * 1e6:.0f} us ({added / bare:.1%})")
 
