@@ -348,3 +348,13 @@ def test_pseudo_labels_and_updates_by_hand_are_training(report_of):
                     weight -= 0.01 * (weight.grad + 0.1 * weight)
 
     assert report_of(work)["findings"] == []
+
+
+def test_padding_is_seen_in_a_batch_that_is_one_tensor(report_of):
+    def work():
+        model = nn.Sequential(nn.Embedding(9, 256), nn.Linear(256, 256))
+        tokens = nn.functional.pad(torch.ones(320, 10).long(), (0, 490))
+        for batch in DataLoader(tokens, 16):
+            model(batch).sum().backward()
+
+    assert report_of(work)["findings"][0]["name"] == "padding"

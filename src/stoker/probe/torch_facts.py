@@ -67,6 +67,7 @@ def shape_of(batch: Any, depth: int = 3) -> list[int] | None:
 def padding_of(batch: Any) -> dict[str, int] | None:
     """The width of a batch of token sequences, and that of its longest real one."""
     torch = sys.modules.get("torch")
+    batch = [batch] if torch and type(batch) is torch.Tensor else batch
     values = (
         batch.items() if isinstance(batch, Mapping) else enumerate(batch) if isinstance(batch, list | tuple) else ()
     )
