@@ -89,13 +89,21 @@ def install(probe: Probe) -> Feeds:
     return feeds
 
 
-def _hook_dataloader(feeds: Feeds, module: Any) -> None:
-    probe, around = feeds.probe, feeds.probe.patches.around
+def _watch_construction(probe: Probe, loader_class: type) -> weakref.WeakKeyDictionary[Any, int]:
+    """The stack at which each loader of this class is made from now on."""
     made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-    of_iterator: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
 
     def on_init(args: Any, _: Any) -> None:
         made_at[args[0]] = probe.stacks.here()
+
+    probe.patches.around(loader_class, "__init__", on_init, probe.leave)
+    return made_at
+
+
+def _hook_dataloader(feeds: Feeds, module: Any) -> None:
+    probe, around = feeds.probe, feeds.probe.patches.around
+    made_at = _watch_construction(probe, module.DataLoader)
+    of_iterator: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
 
     def before_iter(args: Any, _: Any) -> Any:
         if not feeds.is_open():
@@ -133,7 +141,6 @@ def _hook_dataloader(feeds: Feeds, module: Any) -> None:
         feed = of_iterator.get(args[0])
         return probe.timeline.enter(feed.stop) if feed and probe.on_timeline() else None
 
-    around(module.DataLoader, "__init__", on_init, probe.leave)
     around(module.DataLoader, "__iter__", before_iter, after_iter)
     around(
         module._BaseDataLoaderIter,
@@ -171,11 +178,8 @@ def _hook_workers(probe: Probe, module: Any) -> None:
 
 def _hook_our_loader(feeds: Feeds, module: Any) -> None:
     probe, around = feeds.probe, feeds.probe.patches.around
-    made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    made_at = _watch_construction(probe, module.Loader)
     of_loader: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
-
-    def on_init(args: Any, _: Any) -> None:
-        made_at[args[0]] = probe.stacks.here()
 
     def on_iter(args: Any, _: Any) -> None:
         loader = args[0]
@@ -204,7 +208,6 @@ def _hook_our_loader(feeds: Feeds, module: Any) -> None:
                 )
 
     written: dict[int, int] = {}
-    around(module.Loader, "__init__", on_init, probe.leave)
     around(module.Loader, "__iter__", on_iter, probe.leave)
     around(module.Loader, "close", write_stages, probe.leave)
     around(module.Prefetcher, "get", before_get, after_get)

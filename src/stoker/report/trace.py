@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stoker.diagnose.run import Run, Track
-from stoker.diagnose.timeline import PHASES, Ints
+from stoker.diagnose.timeline import MODEL_PHASES, PHASES, Ints
 from stoker.record import labels
 
 _MOST_SPANS, _MOST_WORKERS = 150_000, 200
@@ -50,14 +50,7 @@ def _rank_events(track: Track, pid: int, budget: int) -> Iterator[dict[str, Any]
     for span in _chosen(np.diff(edges), True, budget).tolist():
         name = PHASES[timeline.phase[begins[span]]]
         yield _span(name, pid, _PHASES_ROW, edges[span], edges[span + 1])
-        if _DEVICE_ROW in rows and name in (
-            "forward",
-            "backward",
-            "optimizer",
-            "compute",
-            "communication",
-            "evaluation",
-        ):
+        if _DEVICE_ROW in rows and name in (*MODEL_PHASES, "communication", "evaluation"):
             yield _span(name, pid, _DEVICE_ROW, on_device[span], on_device[span + 1])
     for step in _chosen(np.diff(timeline.step_edges), True, budget // 4).tolist():
         yield _span(f"step {step + 1}", pid, _STEPS_ROW, timeline.step_edges[step], timeline.step_edges[step + 1])
