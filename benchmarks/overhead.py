@@ -11,9 +11,11 @@ import time
 from pathlib import Path
 
 ROUNDS = 5
-# Timing noise between processes is larger than the overhead, so one process alternates short stretches.
+# Timing noise between processes is larger than the overhead, so one process under `stoker profile`
+# turns the probe off and on for short stretches.
 LOOP = """
-import contextlib, io, statistics, sys, tempfile, time, torch, stoker
+import statistics, sys, time, torch
+from stoker.probe import session
 from torch import nn
 torch.set_num_threads(1)
 width, depth, steps, rounds = map(int, sys.argv[1:])
@@ -29,16 +31,18 @@ def step_seconds():
         optimizer.step()
     return (time.perf_counter() - start) / steps
 
-pairs = []
+orders, pairs = session.current.orders, []
+session.stop()
 for _ in range(rounds):
-    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
-        before = step_seconds()
-        with stoker.profile(out):
-            step_seconds(), step_seconds()  # the first steps are looked at more closely
-            profiled = step_seconds()
-        step_seconds()
+    before = step_seconds()
+    session.start(orders)
+    step_seconds(), step_seconds(), step_seconds()  # the first steps are looked at more closely
+    profiled = step_seconds()
+    session.stop()
     pairs.append(((before + step_seconds()) / 2, profiled))
-print(statistics.median(bare for bare, _ in pairs), statistics.median(profiled - bare for bare, profiled in pairs))
+added = [profiled - bare for bare, profiled in pairs]
+low, _, high = statistics.quantiles(added)
+print(statistics.median(bare for bare, _ in pairs), statistics.median(added), 0.93 * (high - low) / rounds**0.5)
 """
 MILLION = """
 from stoker.probe import session, timeline
@@ -56,9 +60,13 @@ def output(*arguments):
 
 
 def main(folder):
-    for name, shape in {"Tiny steps": (8, 1, 1500, 7), "Steps with 20 layers": (320, 10, 50, 15)}.items():
-        bare, added = map(float, output("-c", LOOP, *shape).split())
-        print(f"{name}: {bare * 1e3:.2f} ms, plus {added * 1e6:.0f} us ({added / bare:.1%})")
+    (folder / "loop.py").write_text(LOOP)
+    for name, shape in {"Tiny steps": (8, 1, 1500, 15), "Steps with 20 layers": (384, 10, 22, 150)}.items():
+        printed = output("-m", "stoker", "profile", "--out", folder / name, folder / "loop.py", *shape)
+        bare, added, standard_error = map(float, printed.split())
+        print(
+            f"{name}: {bare * 1e3:.2f} ms, plus {added * 1e6:.0f} ± {standard_error * 1e6:.0f} us ({added / bare:.1%})"
+        )
 
     script, delays = folder / "clock.py", []
     script.write_text("import time; print(time.time())")

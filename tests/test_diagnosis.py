@@ -11,6 +11,7 @@ torch.backends.cudnn.benchmark = True
 table = torch.nn.Embedding(10**7, 8)
 optimizer = torch.optim.Adam(parameters, foreach=False)
 frame = prepare()
+keras_model.compile(run_eagerly=True)
 os.sched_setaffinity(0, {0})
 loader = DataLoader(data, batch_size=2, num_workers=workers)
 for batch in loader:
@@ -24,6 +25,8 @@ for batch in loader:
     time.sleep(pause)
     gc.collect()
     library.call()
+    x = torch.tensor(rows)
+    keras_model.predict(x)
     torch.save(state, path)
 """
 MODEL = {
@@ -46,9 +49,8 @@ def train(each_step=lambda process, step: None, host=0.01, gpu=0.0, model=(), lo
     process.site("model", "model(batch)", **MODEL | {"device": "cuda" if gpu else "cpu"} | dict(model))
     if loader is not None:
         made = process.stack("DataLoader(")
-        process.site(
-            "loader", "for batch", number=0, kind="torch", made=made, **{"workers": 0, "batch_size": 2} | loader
-        )
+        settings = {"kind": "torch", "workers": 0, "batch_size": 2} | loader
+        process.site("loader", "for batch", number=0, made=made, **settings)
     process.run("other", 0.1)
     for step in range(steps):
         each_step(process, step)
@@ -247,6 +249,10 @@ def test_named_causes_in_the_input(tmp_path, beneath, cpu, name):
         ("library.call()", "sklearn.metrics._ranking:roc_auc_score", "metric"),
         ("library.call()", "wandb.sdk.wandb_run:Run.log", "logging"),
         ("library.call()", "pandas.core.generic:NDFrame.to_csv", "file-writing"),
+        ("library.call()", "pandas.core.reshape.concat:concat", "pandas"),
+        ("library.call()", "requests.api:post", "network"),
+        ("library.call()", "numpy.lib._npyio_impl:load", "file-reading"),
+        ("x = torch.tensor(rows)", "", "tensor-from-list"),
         ("library.call()", "copy:deepcopy", "deep-copy"),
         ("library.call()", "subprocess:run", "subprocess"),
         (
@@ -384,3 +390,56 @@ def test_gradients_exchanged_for_every_micro_batch(tmp_path):
         "gradient-syncs",
         about(6),
     )
+
+
+def test_a_debugger_left_on(tmp_path):
+    process = train(
+        lambda process, _: process.run("forward", 0.05, "model(batch)", "bdb:Bdb.trace_dispatch"),
+        tracer="Bdb.trace_dispatch",
+    )
+    assert only(diagnosed(tmp_path, process))[:2] == ("tracer", about(5))
+
+
+def test_rows_fetched_one_at_a_time(tmp_path):
+    process = train(fetching(0.02), loader={"batch_size": 4096})
+    assert only(diagnosed(tmp_path, process, cores=1))[:2] == ("row-by-row", about(1.7))
+
+
+def test_cudnn_tuning_for_each_new_shape(tmp_path):
+    def each_step(process, step):
+        if step % 20 == 9:
+            process.site("model", "model(batch)", **MODEL | {"device": "cuda", "shape": [64, step]})
+            process.run("forward", 0.5, "model(batch)")
+
+    report = diagnosed(tmp_path, train(each_step, model={"device": "cuda"}, cudnn_benchmark=True))
+    assert only(report) == ("cudnn-autotuning", about(2.5), "torch.backends.cudnn.benchmark = True")
+
+
+@pytest.mark.parametrize("method", ["fit", "predict"])
+def test_keras_set_up_again_for_each_batch(tmp_path, method):
+    def each_step(process, step):
+        process.site("keras_call", "keras_model.predict(", method=method, calls=step + 1)
+        process.run("evaluation" if method == "predict" else "other", 0.06, "keras_model.predict(", "keras.src.x:y")
+
+    found = only(diagnosed(tmp_path, train(each_step)))
+    assert found == (f"keras-{method}-per-sample", about(5.6), "keras_model.predict(x)")
+
+
+def test_keras_running_eagerly(tmp_path):
+    process = train(
+        lambda process, _: process.run("compute", 0.05, "library.call()", "keras.src.x:y"),
+        keras_eager=True,
+        keras="tensorflow",
+    )
+    for event in process.events:
+        event |= {"late": False} if event["type"] == "stack" else {}
+    assert only(diagnosed(tmp_path, process)) == ("keras-eager", about(4.5), "keras_model.compile(run_eagerly=True)")
+
+
+def test_the_slowest_stage_of_our_own_loader(tmp_path):
+    process = train(fetching(0.05, cpu=0), loader={"kind": "stoker", "workers": 2})
+    stages = [{"name": "read", "wall_s": 13, "cpu_s": 1}, {"name": "decode", "wall_s": 1, "cpu_s": 1}]
+    process.add("loader_stages", number=0, times={"stages": stages})
+    [finding] = diagnosed(tmp_path, process)["findings"]
+    assert (finding["name"], finding["saving_s"]) == ("slow-stage", about(5))
+    assert "stage is read" in finding["cause"]

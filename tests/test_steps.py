@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import threading
 import time
@@ -118,6 +119,20 @@ def no_optimizer():
         weight.square().sum().backward()
 
 
+def gradients_by_hand():
+    weight = torch.ones(4, requires_grad=True)
+    for _ in range(12):
+        weight.data -= 0.1 * torch.autograd.grad(weight.square().sum(), weight)[0]
+
+
+def gradient_penalty():
+    model, optimizer = learner()
+    for _ in range(12):
+        x = torch.ones(2, 4, requires_grad=True)
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum().backward()
+        optimizer.step()
+
+
 def marked():
     pair = learner()
     for _ in range(12):
@@ -163,6 +178,8 @@ def gan_with_a_loader():
         closure,
         wrapped_optimizer,
         no_optimizer,
+        gradients_by_hand,
+        gradient_penalty,
         marked,
         on_another_thread,
         one_step_raises,
@@ -358,3 +375,11 @@ def test_padding_is_seen_in_a_batch_that_is_one_tensor(report_of):
             model(batch).sum().backward()
 
     assert report_of(work)["findings"][0]["name"] == "padding"
+
+
+def test_wrapped_functions_can_still_be_pickled(report_of):
+    def work():
+        for function in (os._exit, os.execv, signal.pause, torch.save, torch.autograd.backward, torch.autograd.grad):
+            assert pickle.loads(pickle.dumps(function)) is function
+
+    report_of(work)

@@ -6,6 +6,7 @@ python benchmarks/exam/rivals.py [NAME ...]
 import ast
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -31,8 +32,16 @@ PHASES = {
 
 def run(arguments, folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    options = {"cwd": folder, "env": os.environ | {"PATH": path}, "capture_output": True, "text": True}
-    return subprocess.run(arguments, timeout=300, check=False, **options).stdout
+    options = {"cwd": folder, "env": os.environ | {"PATH": path}, "text": True}
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    # Its own process group, so that the time-out ends what it has started too.
+    with subprocess.Popen(arguments, start_new_session=True, **options) as rival:
+        try:
+            return rival.communicate(timeout=120)[0]
+        except subprocess.TimeoutExpired:
+            os.killpg(rival.pid, signal.SIGKILL)
+            print(f"{arguments[0]} timed out", file=sys.stderr)
+            return ""
 
 
 def train_doctor(script, case, folder):

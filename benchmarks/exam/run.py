@@ -1,6 +1,6 @@
 """Score the profiler: does its first finding name the cause, the line and the saving?
 
-    python benchmarks/exam/run.py [--rivals] [NAME ...]
+    python benchmarks/exam/run.py [--rounds N] [--keep FOLDER] [NAME ...]
 
 The measured saving is the slow script's wall time less its fixed twin's, both without a profiler.
 """

@@ -141,7 +141,7 @@ class _Call:
 
 class _Relabelling:
     def __init__(self, step: Relabel) -> None:
-        self._labels = step.labels
+        self._merged = step.merged
 
     def piece_size(self, columns: Mapping[str, Any]) -> int:
         return ENDLESS
@@ -153,9 +153,6 @@ class _Relabelling:
         else:
             samples = piece.whole_samples()
             piece.samples = piece.each("concat", lambda i: self._relabelled(samples[i]))
-
-    def _merged(self, labels: Any) -> Any:
-        return np.where(labels < 0, labels, self._labels[np.maximum(labels, 0)])  # negative: unlabelled
 
     def _relabelled(self, sample: Any) -> Any:
         if isinstance(sample, Mapping) and "label" in sample:

@@ -64,6 +64,9 @@ class Relabel:
 
     labels: Indices
 
+    def merged(self, own: Any) -> Any:
+        return np.where(own < 0, own, self.labels[np.maximum(own, 0)])  # negative: unlabelled
+
 
 @dataclass(frozen=True)
 class Shuffle:

@@ -153,5 +153,5 @@ def labels_of(recipe: Recipe) -> Indices | None:
     labels = labels[order.trace(np.arange(order.length), np.zeros(order.length, np.uint64))[0]]
     for step in recipe.steps:
         if isinstance(step, Relabel):
-            labels = np.where(labels < 0, labels, step.labels[np.maximum(labels, 0)])
+            labels = step.merged(labels)
     return labels

@@ -62,11 +62,11 @@ class Feeds:
             return
         feed.batches += 1
         self.probe.batches += 1
-        if is_milestone(feed.batches):
-            shape, padding = torch_facts.shape_of(batch), torch_facts.padding_of(batch)
-            self.probe.note_site("batch", number=feed.number, shape=shape, padding=padding)
-        if feed.batches <= _MOST_SHAPES:
-            feed.shapes.add(tuple(torch_facts.shape_of(batch) or ()))
+        if feed.batches <= _MOST_SHAPES or is_milestone(feed.batches):
+            shape = torch_facts.shape_of(batch)
+            feed.shapes.add(tuple(shape or ()))
+            if is_milestone(feed.batches):
+                self.probe.note_site("batch", number=feed.number, shape=shape, padding=torch_facts.padding_of(batch))
 
     def _write_totals(self) -> None:
         for feed in list(self._known.values()):

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import CodeType, ModuleType
+from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any
 
 from stoker.probe.stacks import PROBE_FOLDER
@@ -116,6 +116,8 @@ class Patches:
                     except Exception as error:
                         fail(error)
 
+        if isinstance(function, BuiltinFunctionType) and isinstance(owner, ModuleType):
+            wrapper.__module__ = owner.__name__  # pickle looks for it there, and `posix` still has the original
         self.replace(owner, name, wrapper)
 
     def undo(self) -> None:

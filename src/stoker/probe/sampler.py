@@ -12,12 +12,15 @@ from stoker.probe.alarm import Alarm
 from stoker.probe.stacks import Stacks
 from stoker.probe.timeline import THREAD, Timeline
 
-_INTERVAL_NS = 10_000_000
 _LATE_NS = 400_000
-_SAMPLES_AT_FULL_RATE = 10_000  # after that the interval grows with the run, so the record grows slowly
-_LONGEST_INTERVAL_NS = 250_000_000
 _GOLDEN = 0.6180339887498949
 _WAITING = ("threading.py", "queue.py", "selectors.py", "connection.py", "concurrent/futures/thread.py")
+
+
+def _interval_after(elapsed_ns: int) -> int:
+    """A short run needs every sample. A long one has plenty, and wants them cheap and its record small."""
+    early = min(max(10_000_000, elapsed_ns // 1000), 25_000_000)
+    return min(max(early, elapsed_ns // 10_000), 250_000_000)
 
 
 class Sampler:
@@ -34,8 +37,8 @@ class Sampler:
         fail: Callable[[Exception], None],
     ) -> None:
         self._timeline, self._stacks, self._after, self._fail = timeline, stacks, after, fail
-        self._interval = _INTERVAL_NS
-        self._began = self._cell = self._due = perf_counter_ns()
+        self._cell = self._due = perf_counter_ns()
+        self._interval = _interval_after(self._cell - timeline.origin_ns)
         self._ticks, self._cpu = 0, thread_time_ns()
         self._alarm: Alarm | None = None
         self._running = True
@@ -87,8 +90,7 @@ class Sampler:
             weight += passed * self._interval
             self._cell += passed * self._interval
             self._ticks += 1
-            spread = (now - self._began) // _SAMPLES_AT_FULL_RATE
-            self._interval = min(max(_INTERVAL_NS, spread), _LONGEST_INTERVAL_NS)
+            self._interval = _interval_after(now - self._timeline.origin_ns)
             self._due = self._cell + int(self._ticks * _GOLDEN % 1 * self._interval)
         return weight
 

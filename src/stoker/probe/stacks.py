@@ -36,9 +36,9 @@ class Stacks:
         entering = sampled and frame is not None and frame.f_code.co_code[frame.f_lasti] == _RESUME
         if entering and frame is not None and frame.f_back is not None:
             frame = frame.f_back
-        known, numbers = self._frames, [late + 2 * entering]
+        known, numbers = self._frames.get, [late + 2 * entering]
         while frame is not None and len(numbers) < _MOST_FRAMES:
-            number = known.get((id(frame.f_code), frame.f_lasti))
+            number = known((id(frame.f_code), frame.f_lasti))
             if number is None:
                 number = self._add_frame(frame)
             if number:

@@ -23,6 +23,7 @@ from stoker.probe.timeline import (
     FORWARD_EVAL,
     FORWARD_NO_GRAD,
     OPTIMIZER,
+    OTHER,
 )
 
 _COLLECTIVES = [
@@ -118,6 +119,7 @@ class _Training:
         patches.replace(patching, "tracing", torch.compiler.is_dynamo_compiling)
         self._wrap_module_calls()
         patches.around(torch.autograd, "backward", self.before_backward, self.after_backward)
+        patches.around(torch.autograd, "grad", self.before_grad, self.after_backward)
         patches.around(torch.optim.Optimizer, "__init__", self.count_optimizer, lambda *_: None)
         hooks = sys.modules["torch.optim.optimizer"]
         patches.on_undo(hooks.register_optimizer_step_pre_hook(self.before_step).remove)
@@ -199,6 +201,11 @@ class _Training:
             queue = self.torch.autograd.Variable._execution_engine.queue_callback
             hook = node.register_prehook(lambda _: queue(lambda: computed.append(perf_counter_ns())))
         return probe.timeline.enter(BACKWARD), computed, hook
+
+    def before_grad(self, args: Any, kwargs: Any) -> Any:
+        """Beside an optimizer, `autograd.grad` is part of a loss or an attack. Without one, it is the training."""
+        trains = not self.optimizers_made and self.probe.timeline.current == OTHER
+        return self.before_backward(args, kwargs) if trains else None
 
     def after_backward(self, token: Any, result: Any) -> None:
         previous, computed, hook = token
