@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 # Kernels check no bounds when they ship. Tests compile them with the checks on.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # importing it would go online
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -26,3 +27,14 @@ def isolated(monkeypatch, tmp_path_factory):
     if support.loader_threads():
         gc.collect()
     assert not support.loader_threads()
+
+
+@pytest.fixture(scope="module")
+def nursery(tmp_path_factory):
+    """Keeps one process that starts workers for a whole file, which saves importing torch in each test."""
+    from stoker.data.processes.nursery import Nursery
+
+    with pytest.MonkeyPatch.context() as patch:
+        kept = Nursery.shared()
+        patch.setattr(Nursery, "shared", lambda modules=(): kept)
+        yield

@@ -1,14 +1,17 @@
 """Data and checks that several test files share."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -118,3 +121,33 @@ TORCHRUN = (
     "--rdzv-endpoint=127.0.0.1:0",
     "--local-addr=127.0.0.1",
 )
+
+
+def descendants(pid=None):
+    """Live processes below this one."""
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+    return found
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def spin(seconds):
+    """Hold the GIL for this much CPU time."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        sum(range(500))
+
+
+def run_script(folder, code, *launcher):
+    (folder / "script.py").write_text(textwrap.dedent(code))
+    done = python(*launcher, "script.py", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return done

@@ -223,6 +223,7 @@ def test_explain_counts_and_times_each_stage():
         time.sleep(0.002)
         return sample
 
+    list(images(noise(1, 8, 8, 3)).map(slow_step, vision.CenterCrop(4)))  # compiles the kernel
     loader = stoker.Loader(images(noise(40, 8, 8, 3)).map(slow_step, vision.CenterCrop(4)).batch(10), workers=0)
     assert "Nothing has been delivered" in loader.explain()
     list(loader)

@@ -1,7 +1,7 @@
 """Stoker keeps training fed: it finds what a run is waiting for, and removes the wait.
 
-The public interface is what `__all__` lists here and in `stoker.vision`. Names are imported on first
-use, so `import stoker` loads neither NumPy nor Numba.
+The public interface is what `__all__` lists here and in `stoker.vision`, `torch`, `keras` and `train`.
+Names are imported on first use, so `import stoker` loads neither NumPy nor Numba.
 """
 
 from importlib import import_module
@@ -32,7 +32,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in (*__all__, "train"):
+    if name not in (*__all__, "keras", "torch", "train"):
         raise AttributeError(f"module 'stoker' has no attribute {name!r}")
     value = getattr(import_module(_HOMES[name]), name) if name in _HOMES else import_module(f"stoker.{name}")
     globals()[name] = value

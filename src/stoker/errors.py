@@ -25,6 +25,10 @@ class SampleError(StokerError):
     """One sample could not be read or processed. The original error is the `__cause__`."""
 
 
+class WorkerError(StokerError, RuntimeError):
+    """A worker process died, or did not answer in time."""
+
+
 class StreamError(StokerError, TypeError):
     """`len` or indexing was used on a stream. A TypeError, so that `list(stream)` still works."""
 

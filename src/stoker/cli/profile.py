@@ -21,6 +21,9 @@ def profile(
     out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. Default: a new one under runs/.")] = None,
     max_steps: Annotated[int | None, Option(min=1, help="End the run after this many steps.")] = None,
     max_seconds: Annotated[float | None, Option(min=0.001, help="End the run after about this long.")] = None,
+    swap_loader: Annotated[
+        bool, Option("--swap-loader", help="Use stoker.torch.DataLoader in place of torch's.")
+    ] = False,
 ) -> None:
     """Run a script unchanged, and say what is slow, on which line, and what a fix would save."""
     from stoker.tools.launch import exit_like
@@ -34,4 +37,4 @@ def profile(
             f"The script {command[0]} does not exist. To run a program, write: stoker profile -- {command[0]} ..."
         )
     interpreter = [sys.executable, "-m"] if module else [] if is_command else [sys.executable]
-    exit_like(profile_command([*interpreter, *command], out, max_steps, max_seconds))
+    exit_like(profile_command([*interpreter, *command], out, max_steps, max_seconds, swap_loader))

@@ -15,9 +15,9 @@ from stoker.data.program import Program, name_of
 from stoker.data.recipe import Batch
 from stoker.data.sources import Listed, Source
 from stoker.data.tree import size_in_bytes
-from stoker.data.workers import Guard, Job, Task, Workers
+from stoker.data.workers import Guard, Job, Portable, Task, Workers
 from stoker.errors import SampleError
-from stoker.kernels.randomness import Indices, Keys
+from stoker.kernels.randomness import Indices, Keys, derive_key
 
 _MOST_BAD_SPARES = 1000
 
@@ -62,6 +62,12 @@ class Delivery:
     nbytes: int = 1
 
 
+def converted(convert: Callable[[Any], Any] | None, delivery: Delivery) -> Delivery:
+    if convert is not None and delivery.samples:
+        delivery.value = convert(delivery.value)
+    return delivery
+
+
 @dataclass
 class Context:
     """How work is carried out. `convert` makes the final form of a batch, on a worker."""
@@ -78,14 +84,16 @@ class Context:
         tasks = [partial(piece.run, memory) for work in assignment.works for piece in work.pieces()]
         if not tasks:  # only the end of a stream, with failures to report
             return Job([lambda _: None], lambda *_: Delivery(None, assignment.failures))
-        return Job(tasks, partial(self._deliver, assignment, memory, size, final))
+        convert = self.convert if final else None
+        portable = Portable(partial(Context.job, assignment=assignment), partial(converted, convert))
+        return Job(tasks, partial(self._deliver, assignment, memory, size, convert), portable)
 
     def _deliver(
         self,
         assignment: Assignment,
         memory: BatchMemory | None,
         size: int,
-        final: bool,
+        convert: Callable[[Any], Any] | None,
         pieces: list[Piece],
         task: Task,
     ) -> Delivery:
@@ -112,8 +120,8 @@ class Context:
                 failure = piece.failures[0]
                 raise SampleError(f"{failure.sample}: {failure.problem}") from failure.cause
             [value] = piece.whole_samples()
-        delivery.nbytes += size_in_bytes(value)
-        delivery.value = self.convert(value) if self.convert and final else value
+        delivery.value, delivery.nbytes = value, 1 + size_in_bytes(value)
+        converted(convert, delivery)
         task.clock.lap("batch", delivery.samples)
         return delivery
 
@@ -140,13 +148,17 @@ class Context:
             value = collate(samples, name_at, self.pool)
             return {**value, **placed} if placed else value
         try:
-            with task.turn(Guard.of(batch.collate)):
-                return batch.collate(samples)
+            return collate_with(batch.collate, samples, int(entries[0][0].keys[entries[0][1]]), task)
         except Exception as error:
             raise SampleError(
                 f"The batch that begins with {name_at(0)}: collate={name_of(batch.collate)} "
                 f"raised {type(error).__name__}: {error}"
             ) from error
+
+
+def collate_with(function: Callable[[Any], Any], samples: Any, key: int, task: Task) -> Any:
+    with task.turn(Guard.of(function)), task.draws.borrowed(alone=True) as seeded:
+        return function(samples) if seeded is None else seeded(derive_key(key, -7), function, samples)
 
 
 def in_slot_order(pieces: Sequence[Piece]) -> list[tuple[Piece, int, Any]]:

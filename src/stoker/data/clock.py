@@ -1,6 +1,7 @@
 """Time, CPU time and counts for each stage of a pipeline."""
 
 import threading
+from collections.abc import Iterable
 from time import perf_counter, thread_time
 
 from stoker.record.types import StageTimes
@@ -23,12 +24,18 @@ class Clock:
         times.cpu_s += cpu - self._cpu
         self._wall, self._cpu = wall, cpu
 
+    def absorb(self, stages: Iterable[StageTimes]) -> None:
+        """The time since the last lap was spent waiting for a process, which did these."""
+        self.stages = {times.name: times for times in stages} | self.stages
+        self._wall, self._cpu = perf_counter(), thread_time()
+
 
 class Ledger:
     """The sum of every finished task's clock."""
 
     def __init__(self) -> None:
         self._stages: dict[str, StageTimes] = {}
+        self.turns_s = 0.0  # in users' code that runs one call at a time
         self._lock = threading.Lock()
 
     def add(self, clock: Clock) -> None:

@@ -1,15 +1,19 @@
 """`Dataset`: what the samples are. It is immutable; every method returns a new one."""
 
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from numbers import Real
+from pathlib import Path
 from typing import Any, Literal
 
 from stoker.data import subsets
 from stoker.data.arguments import whole_number
 from stoker.data.batching import Context
+from stoker.data.cache import cached, renew_caches
 from stoker.data.clock import Ledger
+from stoker.data.draws import Draws
 from stoker.data.indexed_plan import IndexedPlan
 from stoker.data.memory import Pool
 from stoker.data.recipe import ENDLESS, Batch, Filter, Map, Operator, Recipe, Repeat, Shuffle, Take
@@ -81,14 +85,26 @@ class Dataset:
                 raise UsageError(f"map takes functions and operators, one in each argument, not {step!r}.")
         recipe = self._recipe
         for step in steps:
-            recipe = recipe.then(Map(step, threadsafe, recipe.next_salt()))
+            recipe = recipe.then(Map(step, threadsafe, recipe.next_salt(), recipe.next_place()))
         return Dataset(recipe)
 
     def filter(self, keep: Callable[..., Any], /, *, threadsafe: bool = False) -> "Dataset":
         """The samples for which `keep` is true. The result is a stream: it has no length and no indexing."""
         if not callable(keep):
             raise UsageError(f"filter takes a function that returns true or false, not {keep!r}.")
-        return Dataset(self._recipe.then(Filter(keep, threadsafe, self._recipe.next_salt())))
+        recipe = self._recipe
+        return Dataset(recipe.then(Filter(keep, threadsafe, recipe.next_salt(), recipe.next_place())))
+
+    def cache(self, folder: str | os.PathLike[str] | None = None, *, max_bytes: int | None = None) -> "Dataset":
+        """Keep each sample as it is here, decoded, so that later epochs skip the steps so far.
+
+        It is kept in memory, or in `folder`, where other ranks and later runs find it. What does not fit
+        `max_bytes` is made again each time. No step so far may be random.
+        """
+        if folder is not None and not isinstance(folder, str | os.PathLike):
+            raise UsageError(f"cache takes a folder, not {folder!r}. For a limit, write max_bytes=...")
+        limit = None if max_bytes is None else whole_number("max_bytes", max_bytes, 0)
+        return Dataset(cached(self._recipe, None if folder is None else Path(folder).expanduser().absolute(), limit))
 
     def batch(self, n: int, drop_last: bool = False, collate: Callable[[list[Any]], Any] | None = None) -> "Dataset":
         """Batches of `n` samples on each rank. `collate` turns a list of samples into a batch."""
@@ -134,13 +150,16 @@ class Dataset:
         length = plan.step_count(_PLAIN_KEY) if index >= 0 else len(self)
         if not -length <= index < length:
             raise PositionError(f"Index {index} is out of range for a data set of length {length}.")
-        context = _serial_context()
+        context = _serial_context(self._recipe)
         return context.workers.wait(context.job(plan.step(_PLAIN_KEY, index % length))).value
 
     def __iter__(self) -> Iterator[Any]:
-        context = _serial_context()
+        renew_caches(self._recipe)
+        context = _serial_context(self._recipe)
         for assignment in self._plain.assignments(_PLAIN_KEY, None, context):
-            yield context.workers.wait(context.job(assignment)).value
+            delivery = context.workers.wait(context.job(assignment))
+            context.workers.draws.watching = False
+            yield delivery.value
 
     def __repr__(self) -> str:
         size = "an iterable" if self._recipe.has_iterable else f"{self._recipe.source_size:,} samples"
@@ -157,8 +176,8 @@ def count_steps(plan: IndexedPlan | StreamPlan, key: int) -> int:
     return count
 
 
-def _serial_context() -> Context:
-    return Context(Workers(0, Ledger()), Pool(), skip=False)
+def _serial_context(recipe: Recipe) -> Context:
+    return Context(Workers(Ledger(), Draws(recipe.has_guarded_code)), Pool(), skip=False)
 
 
 def source(obj: Any, *, threadsafe: bool = False) -> Dataset:

@@ -1,5 +1,8 @@
 """A loader's statistics as text."""
 
+from collections.abc import Sequence
+
+from stoker.data.tuner import Setting
 from stoker.data.workers import TAKING_TURNS
 from stoker.record.types import LoaderTimes
 
@@ -7,13 +10,15 @@ _NOTABLE_SHARE = 0.05
 _SKIPPED_SHOWN = 20
 
 
-def explain(times: LoaderTimes) -> str:
-    how = f"{times.workers} worker thread{'s' * (times.workers > 1)}" if times.workers else "No worker threads"
-    setup = f"{how}; this rank may use {times.cores} core{'s' * (times.cores > 1)}."
+def explain(times: LoaderTimes, notes: Sequence[str] = ()) -> str:
+    how = str(Setting(times.kind, times.workers)).capitalize()  # type: ignore[arg-type]
+    ahead = f", up to {times.depth} batches ahead" * bool(times.depth)
+    setup = f"{how}{ahead}; this rank may use {times.cores} core{'s' * (times.cores > 1)}."
+    decisions = ["", "Decisions:", *(f"  {each}" for each in times.decisions)] if times.decisions else []
     if not times.batches:
-        return f"Nothing has been delivered yet. {setup}"
+        return "\n".join([f"Nothing has been delivered yet. {setup}", *notes, *decisions])
     delivered = f"Delivered {times.samples:,} samples in {times.batches:,} steps."
-    return "\n".join([_verdict(times), f"{delivered} {setup}", "", *_table(times), *_skipped(times)])
+    return "\n".join([_verdict(times), f"{delivered} {setup}", *notes, "", *table(times), *decisions, *_skipped(times)])
 
 
 def _verdict(times: LoaderTimes) -> str:
@@ -24,12 +29,14 @@ def _verdict(times: LoaderTimes) -> str:
     working = [stage for stage in times.stages if stage.name != TAKING_TURNS]
     verdict += f" The slowest stage is {max(working, key=lambda stage: stage.wall_s).name}."
     queueing = sum(stage.wall_s for stage in times.stages if stage.name == TAKING_TURNS)
-    if queueing > 0.2 * sum(stage.wall_s for stage in working):
-        verdict += " Your code runs one call at a time; pass threadsafe=True where calls may overlap."
+    if times.kind == "threads" and queueing > 0.2 * sum(stage.wall_s for stage in working):
+        verdict += (
+            " Your code runs one call at a time; pass threadsafe=True where calls may overlap, or processes=True."
+        )
     return verdict
 
 
-def _table(times: LoaderTimes) -> list[str]:
+def table(times: LoaderTimes) -> list[str]:
     total = sum(stage.wall_s for stage in times.stages) or 1.0
     width = max(len(stage.name) for stage in times.stages)
     lines = [f"{'stage':<{width}}  {'samples':>11}  {'time s':>8}  {'CPU s':>8}  {'us/sample':>9}  share"]

@@ -1,28 +1,28 @@
 """`Loader`: how a `Dataset` is fed to a training loop."""
 
-import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import count
-from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from stoker.data.arguments import one_of, whole_number
 from stoker.data.batching import Context, Delivery
-from stoker.data.clock import Ledger
+from stoker.data.cache import caches_of, renew_caches
 from stoker.data.dataset import Dataset, count_steps
+from stoker.data.engine import Engine, Running
 from stoker.data.explain import explain
 from stoker.data.indexed_plan import IndexedPlan
-from stoker.data.memory import Pool
+from stoker.data.memory import aligned_buffer
 from stoker.data.order import length_of
 from stoker.data.recipe import Filter, Recipe, Repeat, Take
 from stoker.data.sharding import Shard
 from stoker.data.skipping import Skipped
 from stoker.data.state import Position, describe_order, from_state, to_state
 from stoker.data.stream_plan import StreamPlan, plan_for
-from stoker.data.workers import Cancelled, Job, Prefetcher, Workers
+from stoker.data.tuner import Kind
+from stoker.data.workers import Cancelled, Job
 from stoker.errors import UsageError
-from stoker.host.cores import available_cores
 from stoker.host.launcher import launched_rank
 from stoker.kernels.randomness import derive_key
 from stoker.record.types import LoaderTimes
@@ -32,12 +32,13 @@ if TYPE_CHECKING:
 
 
 class Loader:
-    """Feeds a `Dataset` from worker threads. Each `for` loop over it is the next epoch.
+    """Feeds a `Dataset` from worker threads or processes. Each `for` loop over it is the next epoch.
 
     What it yields depends only on the data, `seed`, the epoch and the rank, never on `workers`.
 
     Args:
-        workers: The number of threads, 0 for none, or "auto" for this rank's share of the usable cores.
+        workers: How many, 0 for none, or "auto" to have their kind and number tuned as the loop runs.
+        processes: True for worker processes, False for threads. Left out, a given number means threads.
         rank, world_size: Which share of each global batch to yield. They default to the launcher's.
         output: "numpy", or "torch" for tensors that share the arrays' memory.
         device: Where to put the tensors; it implies `output="torch"`.
@@ -58,6 +59,7 @@ class Loader:
         device: Any = None,
         on_error: Literal["raise", "skip"] = "raise",
         pad: bool = True,
+        processes: bool | None = None,
     ) -> None:
         if not isinstance(data, Dataset):
             raise UsageError(
@@ -69,20 +71,32 @@ class Loader:
         self._plan = plan_for(self._recipe, shard, fuse=True)
         self._world_size = shard.world_size
         self._order = describe_order(self._recipe, shard.world_size)
-        self._skip = one_of("on_error", on_error, ["raise", "skip"]) == "skip"
+        skip = one_of("on_error", on_error, ["raise", "skip"]) == "skip"
         self._tensors: Tensors | None = None
         if one_of("output", output, ["numpy", "torch"]) == "torch" or device is not None:
             from stoker.data.tensors import tensors_for
 
             self._tensors = tensors_for(device)
-        cores = available_cores()
-        threads = cores if workers == "auto" else whole_number('workers, unless "auto",', workers, 0)
-        self._times = LoaderTimes(threads, cores)
-        self._ledger, self._skipped = Ledger(), Skipped(shard.world_size)
+        number = None if workers == "auto" else whole_number('workers, unless "auto",', workers, 0)
+        one_of("processes", processes, [None, True, False])
+        kinds: set[Kind] = {"processes"} if processes else {"serial", "threads"}
+        allocate = self._tensors.allocate if self._tensors else aligned_buffer
+        tuned = processes is None and number is None
+        self._engine = Engine(
+            self._order,
+            number,
+            {*kinds, "processes"} if tuned else kinds,
+            self._recipe.has_guarded_code,
+            skip,
+            allocate,
+        )
+        self._engine.if_drawing = {"processes"} if processes is None else set()
+        self._skipped = Skipped(shard.world_size)
         self._position = Position(whole_number("seed", seed))
         self._begun = False  # whether a loop has begun the epoch of `_position` and not reached its end
         self._loops = 0  # counts loops, so that a superseded one can tell
-        self._running: _Running | None = None
+        self._running: Running | None = None
+        self._sent: tuple[Delivery, Any] | None = None  # the next batch, on its way to the device
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
@@ -94,8 +108,8 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         if self._begun:
             self._position = Position(self._position.seed, self._position.epoch + 1)
-        if self._begun or (self._running and self._running.forked):
-            self.close()
+        if self._begun or (self._running and self._running.workers.forked):
+            self._stop_threads()
         self._begun = True
         self._loops += 1
         return self._epoch(self._loops)
@@ -104,22 +118,18 @@ class Loader:
         finished = False
         try:
             self._require_current(loop)
-            last = asked = perf_counter()
+            renew_caches(self._recipe)
             running = self._running = self._running or self._start()
-            running.start()
-            while (delivery := running.batches.get()) is not None:
+            running.begin_epoch(self._plan)
+            while (delivery := running.get()) is not None:
                 if delivery.failures:
                     self._skipped.add(delivery.failures, self._position.epoch, self._samples_at_stake())
                 if not delivery.samples:
                     continue
-                ready = [running.take(delivery)]
+                ready = [self._on_device(delivery, running)]
                 self._position.cursor = delivery.cursor
-                now = perf_counter()
-                self._times.note_step(delivery.samples, waited=now - asked, elapsed=now - last)
-                last = now
                 del delivery
                 yield ready.pop()  # this frame keeps no reference, so the user's is the last
-                asked = perf_counter()
                 self._require_current(loop)
             finished = True
         except Cancelled:
@@ -132,7 +142,7 @@ class Loader:
                         False,
                     )
                 if not finished or self._recipe.has_iterable:
-                    self.close()
+                    self._stop_threads()
 
     def _require_current(self, loop: int) -> None:
         if loop != self._loops:
@@ -141,17 +151,25 @@ class Loader:
                 "For two loops at once, make two loaders."
             )
 
-    def _start(self) -> "_Running":
-        pool = Pool(self._tensors.allocate) if self._tensors else Pool()
-        workers = Workers(self._times.workers, self._ledger)
-        context = Context(workers, pool, self._skip, self._tensors.convert if self._tensors else None)
+    def _start(self) -> Running:
         # Starting an iterable may have effects, so that waits until its epoch is asked for.
-        jobs = _jobs(self._plan, replace(self._position), context, one_epoch=self._recipe.has_iterable)
-        return _Running(Prefetcher(jobs, workers), pool, self._tensors)
+        jobs = partial(_jobs, self._plan, replace(self._position), self._recipe.has_iterable)
+        return Running(self._engine, jobs, self._tensors.convert if self._tensors else None)
+
+    def _on_device(self, delivery: Delivery, running: Running) -> Any:
+        """The delivery's batch. The next one sets out for the device now, if it is ready."""
+        tensors = self._tensors
+        if tensors is None:
+            return delivery.value
+        early, self._sent = self._sent, None
+        batch = tensors.receive(early[1] if early and early[0] is delivery else tensors.send(delivery.value))
+        if tensors.overlaps and (following := running.batches.peek()) is not None:
+            self._sent = following, tensors.send(following.value)
+        return batch
 
     def _samples_at_stake(self) -> int:
         if self._recipe.has_iterable:
-            seen = self._times.samples // (self._position.epoch + 1) + len(self._skipped.problems)
+            seen = self._engine.times.samples // (self._position.epoch + 1) + len(self._skipped.problems)
             return seen * self._world_size
         samples = self._recipe.around_batch()[0]
         return min(self._recipe.source_size, samples.source_size if samples.is_stream else length_of(samples))
@@ -166,19 +184,25 @@ class Loader:
         The workers, batch size and world size may differ from those at the time of saving.
         """
         position = from_state(state, self._order, self._recipe.is_stream)
-        self.close()
+        self._stop_threads()
         self._position, self._begun = position, False
 
     def explain(self) -> str:
-        """How long the loop waited, and the time, CPU time and sample count of each stage."""
-        return explain(times_of(self))
+        """How long the loop waited, what each stage cost, and what the tuner chose and why."""
+        return explain(times_of(self), [kept.describe() for kept in caches_of(self._recipe)])
 
     def close(self) -> None:
-        """Stop the threads and free what was prefetched. A later loop starts them again."""
+        """Stop the workers and free what was prefetched. A later loop starts them again."""
+        self._stop_threads()
+        self._engine.close()
+
+    def _stop_threads(self) -> None:
         self._loops += 1
-        running, self._running = self._running, None
+        running, self._running, self._sent = self._running, None, None
         if running is not None:
             running.stop()
+            if self._tensors is not None and not running.workers.forked:
+                self._tensors.drain()
 
     def __enter__(self) -> Self:
         return self
@@ -188,48 +212,11 @@ class Loader:
 
 
 def times_of(loader: Loader) -> LoaderTimes:
-    return replace(loader._times, stages=loader._ledger.stages(), skipped=dict(loader._skipped.problems))
-
-
-class _Running:
-    """A loader's threads and memory. The threads hold no reference to this, so dropping it stops them."""
-
-    def __init__(self, batches: Prefetcher[Delivery], pool: Pool, tensors: "Tensors | None") -> None:
-        self.batches, self._tensors = batches, tensors
-        self.stop = weakref.finalize(self, _stop, batches, pool, tensors)
-        self._started = False
-        self._sent: tuple[Delivery, Any] | None = None
-
-    @property
-    def forked(self) -> bool:
-        return self.batches.workers.forked
-
-    def start(self) -> None:
-        if not self._started:
-            self._started = True
-            self.batches.start()
-
-    def take(self, delivery: Delivery) -> Any:
-        """The delivery's batch, on its device. The next one sets out for there now, if it is ready."""
-        tensors = self._tensors
-        if tensors is None:
-            return delivery.value
-        early, self._sent = self._sent, None
-        batch = tensors.receive(early[1] if early and early[0] is delivery else tensors.send(delivery.value))
-        if tensors.overlaps and (following := self.batches.peek()) is not None:
-            self._sent = following, tensors.send(following.value)
-        return batch
-
-
-def _stop(batches: Prefetcher[Delivery], pool: Pool, tensors: "Tensors | None") -> None:
-    pool.close()
-    batches.stop()
-    if tensors is not None and not batches.workers.forked:
-        tensors.drain()
+    return replace(loader._engine.report(), skipped=dict(loader._skipped.problems))
 
 
 def _jobs(
-    plan: IndexedPlan | StreamPlan, start: Position, context: Context, one_epoch: bool
+    plan: IndexedPlan | StreamPlan, start: Position, one_epoch: bool, context: Context
 ) -> Iterator[Job[Delivery] | None]:
     """Every job from `start` on, with None after each epoch."""
     for epoch in [start.epoch] if one_epoch else count(start.epoch):

@@ -12,7 +12,6 @@ from numpy.typing import DTypeLike, NDArray
 
 Buffer = NDArray[np.uint8]
 SMALL_BYTES = 64 << 10  # malloc reuses these well enough
-_IDLE_BYTES = 256 << 20
 _ALIGNMENT = 64
 
 
@@ -36,8 +35,8 @@ class _Lease:
 class Pool:
     """Takes no lock: a buffer can come back at any moment, on any thread, from the garbage collector."""
 
-    def __init__(self, allocate: Callable[[int], Buffer] = aligned_buffer) -> None:
-        self._allocate = allocate
+    def __init__(self, allocate: Callable[[int], Buffer] = aligned_buffer, idle_bytes: int = 256 << 20) -> None:
+        self._allocate, self._idle_bytes = allocate, idle_bytes
         self._idle: deque[Buffer] = deque()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -58,7 +57,7 @@ class Pool:
 
     def give_back(self, buffer: Buffer) -> None:
         self._idle.append(buffer)
-        while len(self._idle) > 3 and sum(map(len, self._idle.copy())) > _IDLE_BYTES:
+        while len(self._idle) > 3 and sum(map(len, self._idle.copy())) > self._idle_bytes:
             try:
                 self._idle.popleft()
             except IndexError:

@@ -91,7 +91,8 @@ class Samples:
         ]
         lengths = (each.length for each in self._parts)
         self._starts = np.cumsum([0, *lengths])
-        self._leaf = (Program(changes, fuse, part), recipe.source) if isinstance(recipe.source, Source) else None
+        source = recipe.source
+        self._leaf = (Program(changes, fuse, part, source), source) if isinstance(source, Source) else None
         self._order = Order(length_of(Recipe(recipe.source)), recipe.steps, salt)
         self.length: int = self._order.length
 

@@ -10,9 +10,10 @@ import numpy as np
 from stoker.data.clock import Clock
 from stoker.data.memory import BatchMemory
 from stoker.data.sources import Column, Source, value_at
-from stoker.data.workers import Task
+from stoker.data.workers import Guard, Task
 from stoker.errors import DataError, SampleError, StorageError, UsageError
-from stoker.kernels.randomness import Indices, Keys
+from stoker.kernels.randomness import Indices, Keys, derive_key
+from stoker.storage.stamps import Stamps, noting_files
 
 _SYSTEM_FAULTS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.ESTALE, errno.ETIMEDOUT}
 
@@ -54,6 +55,7 @@ class Piece:
         self.samples: list[Any] | None = None
         self.table: dict[str, Rows] = {}
         self.failures: list[Failure] = []
+        self.files: dict[int, Stamps] | None = None  # that each slot has read, on its way into a cache
         self._leaving: set[int] = set()
 
     def __len__(self) -> int:
@@ -66,13 +68,34 @@ class Piece:
         """`function(i)` for each sample. One that fails gets None, and leaves at the next `sweep`."""
         results: list[Any] = [None] * len(self)
         for i in range(len(self)):
-            self.task.check()
+            self.task.begin(self.name, i)
             if i not in self._leaving:
                 try:
-                    results[i] = function(i)
+                    results[i] = function(i) if self.files is None else self._noting_files(function, i)
                 except Exception as error:
                     self.fail(i, step, error)
         return results
+
+    def _noting_files(self, function: Callable[[int], Any], i: int) -> Any:
+        assert self.files is not None
+        with noting_files(self.files.setdefault(int(self.slots[i]), {})):
+            return function(i)
+
+    def each_of_users(self, step: str, function: Callable[[int], Any], guard: Guard | None, place: int) -> list[Any]:
+        """`each`, for a user's code. `place` sets its draws from global generators apart from other steps'."""
+        draws, cached = self.task.draws, self.files is not None
+        guard = guard or (Guard.of(Piece) if cached and draws.watching else None)
+        with self.task.turn(guard), draws.borrowed(alone=guard is not None) as seeded:
+            if seeded is None:
+                return self.each(step, function)
+            keys, drawn = self.keys.tolist(), draws.drawn
+            results = self.each(step, lambda i: seeded(derive_key(keys[i], -6, place), function, i))
+            if cached and draws.drawn > drawn:
+                raise UsageError(
+                    f"cache() would repeat one random outcome in every epoch: {step} draws from a global "
+                    "generator. Move what is random after cache()."
+                )
+            return results
 
     def fail(self, i: int, step: str, error: Exception) -> None:
         if isinstance(error, StorageError | MemoryError):

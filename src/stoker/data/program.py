@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from stoker.data.cache import Kept
 from stoker.data.memory import BatchMemory
 from stoker.data.piece import Piece, Rows, Stage
-from stoker.data.recipe import ENDLESS, Change, Filter, Map, Operator, Relabel, is_random
+from stoker.data.recipe import ENDLESS, Cache, Change, Filter, Map, Operator, Relabel, is_random
 from stoker.data.sources import Columns, Source
 from stoker.data.tree import like
 from stoker.data.workers import Guard
@@ -22,9 +23,16 @@ _PIECE_BYTES = 4 << 20
 class Program:
     """With `fuse`, neighbouring operators become one stage. Without, each step runs on whole samples."""
 
-    def __init__(self, changes: Sequence[Change], fuse: bool, part: str = "") -> None:
-        """`part` says, for errors, which part of a concat this is."""
+    def __init__(self, changes: Sequence[Change], fuse: bool, part: str = "", source: Source | None = None) -> None:
+        """`part` says, for errors, which part of a concat this is. A cache needs the `source`."""
         self._fuse, self.part = fuse, part
+        self._cached: tuple[Kept, Program] | None = None
+        for number, step in reversed(list(enumerate(changes))):
+            if isinstance(step, Cache):
+                before, changes = changes[:number], changes[number + 1 :]
+                kept = next(each for each in step.kept if each.serves(source, before))
+                self._cached = kept, Program(before, fuse, part, source)
+                break
         self._stages: list[Stage] = []
         self._piece_sizes: dict[Source, int] = {}
         for join, group in groupby(changes, key=_join_of):
@@ -41,7 +49,7 @@ class Program:
     def piece_size(self, source: Source) -> int:
         columns = source.columns if isinstance(source, Columns) else {}
         arrays = [column for column in columns.values() if isinstance(column, np.ndarray)]
-        if not arrays or len(arrays) < len(columns):
+        if self._cached or not arrays or len(arrays) < len(columns):
             return _PIECE_SAMPLES
         if source not in self._piece_sizes:
             by_bytes = _PIECE_BYTES * len(source) // max(1, sum(array.nbytes for array in arrays))
@@ -51,11 +59,16 @@ class Program:
 
     def run(self, piece: Piece, batch: BatchMemory | None) -> Piece:
         source, piece.part = piece.source, self.part
-        if isinstance(source, Columns):
+        if self._cached is not None:
+            self._cached[0].fill(piece, self._cached[1].run)
+        elif isinstance(source, Columns):
             piece.table = {field: Rows(column, piece.indices) for field, column in source.columns.items()}
         else:
             indices = piece.indices.tolist()
-            with piece.task.turn(None if source.users_code is None else Guard.of(source.users_code)):
+            guard = None if source.users_code is None else Guard.of(source.users_code)
+            if source.is_users:
+                piece.samples = piece.each_of_users("reading", lambda i: source.read(indices[i]), guard, -1)
+            else:
                 piece.samples = piece.each("reading", lambda i: source.read(indices[i]))
             piece.clock.lap("read", len(piece))
             piece.sweep()
@@ -97,7 +110,7 @@ def _refuse_arrays(step: str, sample: dict[str, Any]) -> None:
     if isinstance(sample.get("image"), np.ndarray):
         raise UsageError(
             f"{step} is a torchvision transform, and those fail on NumPy arrays or silently pass them through. "
-            "Use the operators of stoker.vision, each as an argument of map."
+            "Wrap it in vision.Apply(...), or use the faster operators of stoker.vision."
         )
 
 
@@ -134,8 +147,7 @@ class _Call:
                 raise UsageError(f"{self._name} returned None. Return the sample; to drop it, use filter.")
             return result
 
-        with piece.task.turn(self._guard):
-            piece.samples = piece.each(self._name, call)
+        piece.samples = piece.each_of_users(self._name, call, self._guard, self._step.place)
         piece.clock.lap(self._name, len(piece))
 
 

@@ -6,7 +6,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from stoker.data.sources import Classes, Reiterable, Source
 from stoker.kernels.randomness import Indices
 
 if TYPE_CHECKING:
+    from stoker.data.cache import Kept
     from stoker.data.piece import Stage
 
 ENDLESS = 2**62  # the length of `repeat()`
@@ -49,6 +50,7 @@ class Map:
     function: Callable[..., Any] | Operator
     threadsafe: bool
     salt: int  # the number of random steps before it, which sets its draws apart from theirs
+    place: int = 0  # the number of users' functions before it, which does that for global generators
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,14 @@ class Filter:
     function: Callable[..., Any]
     threadsafe: bool
     salt: int
+    place: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """Keeps what the steps before it made, with a `Kept` for each source that passes through it."""
+
+    kept: tuple[Kept, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,9 +111,13 @@ class Batch:
     collate: Callable[[list[Any]], Any] | None
 
 
-Change = Map | Filter | Relabel  # steps that look at samples
+Change = Map | Filter | Relabel | Cache  # steps that look at samples
 Move = Shuffle | Weighted | Select | Take | Repeat  # steps that only choose and arrange positions
 Step = Change | Move | Batch
+
+
+def is_users(step: Step) -> TypeGuard[Map | Filter]:
+    return isinstance(step, Map | Filter) and not isinstance(step.function, Operator)
 
 
 @dataclass(frozen=True)
@@ -159,6 +173,19 @@ class Recipe:
     def next_salt(self) -> int:
         changes = ([step for step in steps if isinstance(step, Map | Filter)] for _, steps in self.paths())
         return max((steps[-1].salt + is_random(steps[-1].function) for steps in changes if steps), default=0)
+
+    def next_place(self) -> int:
+        return max(sum(map(is_users, steps)) for _, steps in self.paths())
+
+    @property
+    def has_guarded_code(self) -> bool:
+        """Whether any of the user's code runs one call at a time, or is cached: the code whose draws are watched."""
+        return any(
+            getattr(source, "users_code", None) is not None
+            or any(isinstance(step, Batch) and step.collate for step in steps)
+            or any(is_users(step) and (self.has(Cache) or not step.threadsafe) for step in steps)
+            for source, steps in self.paths()
+        )
 
     def around_batch(self) -> tuple[Recipe, Batch | None, tuple[Step, ...]]:
         """The samples, the batch that ranks share out, and the steps after it.

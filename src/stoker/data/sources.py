@@ -33,6 +33,7 @@ def value_at(column: Column, index: int) -> Any:
 
 class Source(ABC):
     users_code: object | None = None  # what `read` calls, if that may not be called from two threads at once
+    is_users = False  # whether `read` runs code of theirs
     names_itself = False  # or else `name` gives only an index
     classes: Classes | None = None
 
@@ -90,6 +91,7 @@ class Indexed(Source):
         self._items, self._length = items, len(items)
         self._stored = type(items) in (list, tuple, range, np.ndarray, np.memmap)
         self.users_code = None if threadsafe or self._stored else items
+        self.is_users = not self._stored
         self.classes = _classes_of(items)
 
     def __len__(self) -> int:

@@ -14,7 +14,7 @@ from stoker.data.batching import Assignment, Context, Work
 from stoker.data.indexed_plan import IndexedPlan
 from stoker.data.order import Samples
 from stoker.data.program import Program
-from stoker.data.recipe import ENDLESS, Batch, Change, Filter, Joined, Recipe, Repeat, Shuffle, Step, Take
+from stoker.data.recipe import ENDLESS, Batch, Cache, Change, Filter, Joined, Recipe, Repeat, Shuffle, Step, Take
 from stoker.data.sharding import Shard
 from stoker.data.sources import Reiterable
 from stoker.data.streams import Item, Run, Stream
@@ -75,7 +75,12 @@ def _stream_of(recipe: Recipe, later: Sequence[Change], fuse: bool, part: str = 
     """The recipe's elements as items, with the `later` steps still to do."""
     source, last = recipe.source, recipe.steps[-1] if recipe.steps else None
     earlier = Recipe(source, recipe.steps[:-1])
-    if isinstance(last, Change) and not isinstance(last, Filter):
+    # A cache stays with the filters before it, since it knows samples by their place in the source.
+    if (
+        isinstance(last, Change)
+        and not isinstance(last, Filter)
+        and not (isinstance(last, Cache) and recipe.has(Filter))
+    ):
         return _stream_of(earlier, (last, *later), fuse, part)
     if not (recipe.has_iterable or recipe.has(Batch) or recipe.follows(Take, Filter)):
         # A filter commutes with shuffling and repeating, so those still move indices alone.

@@ -17,11 +17,11 @@ import numpy as np
 from stoker.data.batching import Assignment, Context, Work, in_slot_order
 from stoker.data.indexed_plan import sample_keys
 from stoker.data.order import Samples
-from stoker.data.piece import Failure
+from stoker.data.piece import Failure, Piece
 from stoker.data.program import Program
 from stoker.data.recipe import ENDLESS
 from stoker.data.sources import Listed, Reiterable, Source, copied
-from stoker.data.workers import Guard, Job, Task
+from stoker.data.workers import Guard, Job, Portable, Task
 from stoker.errors import SampleError, StokerError, UsageError
 from stoker.kernels import randomness
 from stoker.kernels.randomness import derive_key
@@ -113,7 +113,7 @@ def _ahead(jobs: Iterator[tuple[Job[Any], T]], run: Run) -> Iterator[tuple[Any, 
     workers = run.context.workers
     running: deque[tuple[Job[Any], T]] = deque()
     while True:
-        for job, tag in islice(jobs, workers.count + 1 - len(running)):
+        for job, tag in islice(jobs, max(0, (workers.count + 1 if workers.runs_ahead else 1) - len(running))):
             running.append((workers.submit(job), tag))
         if not running:
             return
@@ -121,19 +121,24 @@ def _ahead(jobs: Iterator[tuple[Job[Any], T]], run: Run) -> Iterator[tuple[Any, 
         yield workers.wait(job), tag
 
 
+def _sifting(works: list[Work], _: Context | None = None) -> Job[tuple[dict[int, Failure], dict[int, Any]]]:
+    """The job that gives, by slot, the failures and the (sample, name) of what the filters keep."""
+
+    def finish(pieces: list[Piece], _: Task) -> tuple[dict[int, Failure], dict[int, Any]]:
+        kept = {int(piece.slots[i]): (sample, piece.name(i)) for piece, i, sample in in_slot_order(pieces)}
+        return {failure.slot: failure for piece in pieces for failure in piece.failures}, kept
+
+    tasks = [partial(piece.run, None) for work in works for piece in work.pieces()]
+    return Job(tasks, finish, Portable(partial(_sifting, works)))
+
+
 def sieve(stream: Stream, later: Program, patience: int, key: int, cursor: Any, run: Run) -> Pairs:
     """Run the items' steps, which include a filter, and pass on what is left."""
-
-    def jobs() -> Iterator[tuple[Job[Any], list[tuple[Item, Any]]]]:
-        for chunk in chunks(stream(key, cursor, run), _CHUNK):
-            works = works_of([item for item, _ in chunk])
-            tasks = [partial(piece.run, None) for work in works for piece in work.pieces()]
-            yield Job(tasks, lambda pieces, _: (pieces, in_slot_order(pieces))), chunk
-
+    jobs = (
+        (_sifting(works_of([item for item, _ in chunk])), chunk) for chunk in chunks(stream(key, cursor, run), _CHUNK)
+    )
     refused = 0
-    for (pieces, entries), chunk in _ahead(jobs(), run):
-        failed = {failure.slot: failure for piece in pieces for failure in piece.failures}
-        kept = {int(piece.slots[i]): (sample, piece.name(i)) for piece, i, sample in entries}
+    for (failed, kept), chunk in _ahead(jobs, run):
         for slot, (item, after) in enumerate(chunk):
             refused = 0 if slot in kept else refused + 1
             if slot in kept:

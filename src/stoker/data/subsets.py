@@ -10,11 +10,9 @@ from stoker.data.order import Order, length_of
 from stoker.data.recipe import (
     ENDLESS,
     Batch,
-    Filter,
+    Cache,
     Joined,
-    Map,
     Move,
-    Operator,
     Recipe,
     Relabel,
     Repeat,
@@ -23,6 +21,7 @@ from stoker.data.recipe import (
     Step,
     Take,
     Weighted,
+    is_users,
 )
 from stoker.data.sources import Classes, Source
 from stoker.errors import UsageError
@@ -126,7 +125,7 @@ def _relabelled(part: Recipe, classes: Classes | None) -> Recipe:
 
 
 def _may_read_labels(step: Step) -> bool:
-    return isinstance(step, Filter | Relabel) or (isinstance(step, Map) and not isinstance(step.function, Operator))
+    return isinstance(step, Relabel | Cache) or is_users(step)
 
 
 def _endless(recipe: Recipe) -> bool:

@@ -1,4 +1,4 @@
-"""All of the loader's concurrency: the threads that run tasks, and the one that keeps them supplied."""
+"""Tasks, the jobs that they make up, and the threads that run them or hand them to processes."""
 
 import contextlib
 import inspect
@@ -8,22 +8,25 @@ import queue
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from stoker.data.clock import Clock, Ledger
-from stoker.errors import StokerError
+from stoker.data.draws import Draws
+from stoker.errors import StokerError, WorkerError
 
 T = TypeVar("T")
 TAKING_TURNS = "waiting for a turn"
-_WATCH_S = 0.1  # how often a wait looks at its peer
+WATCH_S = 0.1  # how often a wait looks at its peer
 _SHUTDOWN_S = 5.0
-_PREFETCH_BYTES = 128 << 20
 
 
 class Cancelled(BaseException):
     """Unwinds a task whose result is no longer wanted. Not an Exception, so it is no bad sample."""
+
+
+class Unusable(Exception):
+    """Worker processes could not take a job, so it is done here."""
 
 
 class Guard:
@@ -45,6 +48,9 @@ class Guard:
         code = code.__self__ if inspect.ismethod(code) else code
         return cls._known.setdefault(id(code), cls(code))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guard, (None,)  # a worker process has one thread
+
     @classmethod
     def reset_all(cls) -> None:
         for guard in list(cls._known.values()):
@@ -59,31 +65,57 @@ class Task:
     """What a task has while it runs: a clock, word of whether to stop, and its turn at users' code."""
 
     def __init__(self, workers: "Workers") -> None:
-        self.clock = Clock()
+        self.clock, self.draws = Clock(), workers.draws
+        self.announces = workers.announce is not None
         self._workers = workers
 
     def check(self) -> None:
         if self._workers.stopping.is_set():
             raise Cancelled
 
+    def begin(self, name: Callable[[Any], str], sample: Any) -> None:
+        """Work on this sample begins. A process leaves word of it, in case it dies."""
+        self.check()
+        if self._workers.announce is not None:
+            self._workers.announce(name(sample))
+
     @contextlib.contextmanager
     def turn(self, guard: Guard | None) -> Iterator[None]:
         """Exclude this loader's other guarded code, which may share state with it. None is thread-safe."""
+        if guard is None:
+            yield
+            return
         with contextlib.ExitStack() as held:
-            for lock in (self._workers.users_code, guard.lock) if guard else ():
+            for lock in (self._workers.users_code, guard.lock):
                 if not lock.acquire(blocking=False):
-                    while not lock.acquire(timeout=_WATCH_S):
+                    while not lock.acquire(timeout=WATCH_S):
                         self.check()
                     self.clock.lap(TAKING_TURNS, 0)
                 held.callback(lock.release)
+            began = time.perf_counter()
             yield
+            self._workers.ledger.turns_s += time.perf_counter() - began
+
+
+class Portable(NamedTuple):
+    """How a process does a job: `remake(its context)` gives the job there, and `land` takes its value here."""
+
+    remake: Callable[[Any], "Job[Any]"]
+    land: Callable[[Any], Any] | None = None
 
 
 class Job(Generic[T]):
     """Tasks that may run in any order; whichever ends last calls `finish` with all results, in order."""
 
-    def __init__(self, tasks: Sequence[Callable[[Task], Any]], finish: Callable[[list[Any], Task], T]) -> None:
-        self.task_count = len(tasks)
+    def __init__(
+        self,
+        tasks: Sequence[Callable[[Task], Any]],
+        finish: Callable[[list[Any], Task], T] = lambda results, _: results[0],
+        portable: Portable | None = None,
+    ) -> None:
+        self.task_count, self.portable = len(tasks), portable
+        self.submitted = False
+        self.abroad: tuple[Job[T], Abroad] | None = None  # the job that stands in for this one
         self._tasks, self._finish = tasks, finish
         self._results: list[Any] = [None] * len(tasks)
         self._errors: dict[int, BaseException] = {}
@@ -106,7 +138,7 @@ class Job(Generic[T]):
                 self._errors[number] = error
         ledger.add(task.clock)
         if last:
-            del self._tasks, self._finish, self._results  # they hold the batch, which is now the user's
+            del self._tasks, self._finish, self._results, self.portable  # they hold the batch, which is now the user's
             self.done.set()
 
     @property
@@ -119,26 +151,49 @@ class Job(Generic[T]):
         return self._value
 
 
+class Abroad(Protocol):
+    """Processes that take portable jobs."""
+
+    optional: bool  # the user did not ask for them, so they must not be why a job fails
+
+    def run(self, portable: Portable, task: Task) -> Any: ...
+    def give_up(self, error: Exception) -> None: ...
+
+
 class Workers:
     """Threads that take tasks from one queue, oldest first. With none, a job runs when it is waited for."""
 
-    def __init__(self, count: int, ledger: Ledger) -> None:
-        self.count, self.ledger = count, ledger
+    def __init__(self, ledger: Ledger, draws: Draws) -> None:
+        self.count, self.ledger, self.draws = 0, ledger, draws
+        self.abroad: Abroad | None = None
+        self.announce: Callable[[str], None] | None = None
         self.stopping = threading.Event()
         self.users_code = threading.RLock()
         self._tasks: queue.SimpleQueue[tuple[Job[Any], int] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self._changing = threading.RLock()  # so that no task is queued behind the last thread's dismissal
         self._process = os.getpid()
 
-    def _spawn(self, name: str, target: Callable[[], None]) -> None:
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether work may go on while the training loop does."""
+        return self.abroad is not None or (self.count > 0 and not self.draws.borrows)
+
+    def spawn(self, name: str, target: Callable[[], None]) -> None:
         thread = threading.Thread(target=target, name=f"stoker-{name}", daemon=True)
-        self._threads.append(thread)
+        self._threads = [*(each for each in self._threads if each.is_alive()), thread]
         thread.start()
 
-    def start(self, feed: Callable[[], None]) -> None:
-        for number in range(self.count):
-            self._spawn(f"worker-{number}", self._work)
-        self._spawn("feeder", feed)
+    def arrange(self, threads: int, abroad: Abroad | None = None) -> None:
+        """What was submitted before is finished as it was begun."""
+        with self._changing:
+            self.abroad = abroad
+            while self.count < threads and not self.stopping.is_set():
+                self.count += 1
+                self.spawn(f"worker-{self.count}", self._work)
+            while self.count > threads:
+                self.count -= 1
+                self._tasks.put(None)
 
     def _work(self) -> None:
         while (entry := self._tasks.get()) is not None and not self.stopping.is_set():
@@ -146,18 +201,42 @@ class Workers:
             del entry
 
     def submit(self, job: Job[T]) -> Job[T]:
-        for number in range(job.task_count if self.count else 0):
-            self._tasks.put((job, number))
+        with self._changing:
+            queued, abroad, portable = job, self.abroad, job.portable
+            if abroad is not None and portable is not None:
+                queued = Job([lambda task: abroad.run(portable, task)])
+                job.abroad = queued, abroad
+            queued.submitted = self.count > 0
+            for number in range(queued.task_count if self.count else 0):
+                self._tasks.put((queued, number))
         return job
 
-    def wait(self, job: Job[T]) -> T:
-        for number in range(0 if self.count else job.task_count):
+    def wait(self, job: Job[T], deadline: float | None = None) -> T:
+        """Raises TimeoutError once `time.monotonic()` passes the deadline."""
+        if job.abroad is not None:
+            return self._wait_abroad(job, *job.abroad, deadline)
+        for number in range(0 if job.submitted else job.task_count):
             job.run(number, Task(self), self.ledger)
             if job.failed:  # perhaps by Ctrl-C, which must not wait for the other tasks
                 return job.value()
-        while not job.done.wait(_WATCH_S):
+        while not job.done.wait(WATCH_S):
             self.watch()
+            if deadline is not None and time.monotonic() > deadline:
+                raise TimeoutError
         return job.value()
+
+    def _wait_abroad(self, job: Job[T], stand_in: Job[T], abroad: Abroad, deadline: float | None) -> T:
+        try:
+            return self.wait(stand_in, deadline)
+        except Exception as error:
+            worth_a_retry = abroad.optional and stand_in.failed and not isinstance(error, WorkerError)
+            if not (worth_a_retry or isinstance(error, Unusable)):
+                raise
+            failure = error
+        job.abroad = None
+        value = self.wait(job)  # if it fails here too, the fault is the job's
+        abroad.give_up(failure)
+        return value
 
     @property
     def forked(self) -> bool:
@@ -173,8 +252,7 @@ class Workers:
         self.stopping.set()
         if self.forked:
             return
-        for _ in range(self.count):
-            self._tasks.put(None)
+        self.arrange(0)
         deadline = time.monotonic() + _SHUTDOWN_S
         for thread in self._threads:
             if thread is threading.current_thread() or thread.ident is None:
@@ -186,80 +264,3 @@ class Workers:
                     thread.name,
                     _SHUTDOWN_S,
                 )
-
-
-class Sized(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-
-S = TypeVar("S", bound=Sized)
-
-
-class Prefetcher(Generic[S]):
-    """Runs `jobs` ahead of the consumer and returns their values in order. None passes straight through.
-
-    As many jobs are held as fit `_PREFETCH_BYTES`, but no more than the workers can use and at least two.
-    Until the first is delivered its size is unknown, so only those two are started.
-    """
-
-    def __init__(self, jobs: Iterator[Job[S] | None], workers: Workers) -> None:
-        self.workers, self.depth = workers, 2
-        self._jobs = jobs
-        self._held: deque[Job[S] | BaseException | None] = deque()
-        self._changed = threading.Condition()
-        self._largest = 0
-
-    def start(self) -> None:
-        if self.workers.count:
-            self.workers.start(self._feed)
-
-    def _feed(self) -> None:
-        try:
-            for job in self._jobs:
-                self._hold(job and self.workers.submit(job))
-                del job
-                with self._changed:
-                    while len(self._held) >= self.depth and not self.workers.stopping.is_set():
-                        self._changed.wait()
-                self.workers.watch()
-        except BaseException as error:
-            self._hold(error)
-
-    def _hold(self, entry: Job[S] | BaseException | None) -> None:
-        with self._changed:
-            self._held.append(entry)
-            self._changed.notify_all()
-
-    def get(self) -> S | None:
-        if not self.workers.count:
-            job = next(self._jobs)
-            return None if job is None else self.workers.wait(job)
-        with self._changed:
-            while not self._held:
-                self.workers.watch()
-                self._changed.wait(_WATCH_S)
-            entry = self._held[0]
-        if isinstance(entry, BaseException):
-            raise entry
-        value = None if entry is None else self.workers.wait(entry)
-        with self._changed:
-            self._held.popleft()
-            if value is not None and value.nbytes > self._largest:
-                self._largest = value.nbytes
-                self.depth = max(2, min(_PREFETCH_BYTES // value.nbytes, 2 * self.workers.count + 4))
-            self._changed.notify_all()
-        return value
-
-    def peek(self) -> S | None:
-        """The next value, if it is ready."""
-        entry = self._held[0] if self._held else None
-        return entry.value() if isinstance(entry, Job) and entry.done.is_set() and not entry.failed else None
-
-    def stop(self) -> None:
-        self.workers.stopping.set()
-        if not self.workers.forked:
-            with self._changed:
-                self._changed.notify_all()
-        self.workers.stop()
-        self._held.clear()

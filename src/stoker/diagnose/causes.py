@@ -228,7 +228,7 @@ IN_INPUT = [
         "image-preprocessing",
         r"(^| )(PIL|cv2|albumentations|skimage|imageio|torchvision\.(transforms|io|datasets))\.",
         "Training waits for input: decoding and transforming images takes longer than the step.",
-        "Store the images at the size that is used, do fixed transforms once, or feed them with stoker.Loader.",
+        "Store the images at the size that is used, and do fixed transforms once.",
         removable=0.65,
         least_share=0.1,
         changes_results=True,

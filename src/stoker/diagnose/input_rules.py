@@ -15,15 +15,44 @@ from stoker.record import labels
 _WAIT_SHARE, _ROW_BY_ROW_SHARE, _TURNOVER_SHARE = 0.1, 0.15, 0.08
 _TRIVIAL_SAMPLE_S = 30e-6
 _UNKNOWN_REMOVABLE = 0.93
+# The share of the work that the fused path removes, from the benchmarks.
+_FUSED_REMOVABLE = {
+    "torchvision.datasets.folder": 0.6,
+    "torchvision.datasets.cifar": 0.95,
+    "torchvision.datasets.mnist": 0.95,
+}
+_TUNING_MENDS = "no-workers", "too-few-workers", "needless-workers", "worker-restarts"
 
 
 def input_waits(track: Track) -> Iterator[Finding]:
     for loader in loaders_of(track):
         restarts = _new_iterator_each_batch(loader)
         findings = [restarts] if restarts else [*filter(None, [_worker_restarts(loader)]), *_slow_batches(loader)]
+        _offer_our_loader(loader, findings)
         if findings:
             track.explained.update(each for each in track.activities if each.loader == loader.number)
         yield from findings
+
+
+def _offer_our_loader(loader: Loader, findings: list[Finding]) -> None:
+    """Where the drop-in would help: it fuses torchvision's pipelines, tunes its workers and keeps them."""
+    if loader.site["kind"] != "torch" or not findings or findings[0].name == "iterator-per-batch":
+        return
+    first = max(findings, key=lambda finding: finding.saving_s)
+    modules = " ".join({frame.module for each in loader.work for frame in each.spot.beneath})
+    known = next((share for module, share in _FUSED_REMOVABLE.items() if module in modules), None)
+    has_own_code = any(each.spot.under_library for each in loader.work)
+    change = " Or change one import: `from stoker.torch import DataLoader`"
+    if known and not has_own_code:
+        saving = seconds(loader.saving_from_less_work(known))
+        first.fix += f"{change}. If it knows these transforms, that saves about {saving}."
+    elif first.name == "row-by-row" and loader.site.get("dataset") == "TensorDataset":
+        first.fix += f"{change}, which does that."
+    elif first.name in _TUNING_MENDS or (first.name == "input-latency" and "num_workers" in first.fix):
+        first.fix += f"{change}, without num_workers."
+    else:
+        return
+    first.evidence.append("`stoker profile --swap-loader` tries that import on the unedited script.")
 
 
 def _waiting(loader: Loader) -> str:
@@ -294,10 +323,10 @@ def _slow_stage(loader: Loader, steady_s: float) -> Iterator[Finding]:
     share, cores = slowest["wall_s"] / loader.work_s, loader.track.run.cores
     if re.match("read", slowest["name"]) and slowest["cpu_s"] < slowest["wall_s"] / 2:
         fix, removable = "Copy the data to a local disk, or raise workers so that reads overlap.", 0.9
-    elif loader.workers < cores:
+    elif loader.workers < cores and not loader.is_tuned:
         fix, removable = f"Raise workers to {cores:.0f}.", 1 - max(loader.workers, 1) / cores
     else:
-        fix, removable = "Store the images nearer the size that the model takes, or run on more cores.", 0.65
+        fix, removable = "Keep fixed steps with cache(), store smaller images, or run on more cores.", 0.65
     lines: list[Location] = [*loader.made_at("workers"), *loader.iterated_at()]
     yield Finding(
         "slow-stage",

@@ -27,7 +27,16 @@ class Loader:
 
     @property
     def workers(self) -> int:
-        return int(self.site.get("workers") or 0)
+        """Of our own loaders, the number that the tuner ended with."""
+        return int(self._times.get("workers", self.site.get("workers")) or 0)
+
+    @property
+    def is_tuned(self) -> bool:
+        return bool(self._times.get("decisions"))
+
+    @cached_property
+    def _times(self) -> dict[str, Any]:
+        return dict(self.latest("loader_stages").get("times", {}))
 
     def latest(self, kind: str) -> dict[str, Any]:
         return next((e for e in reversed(self.track.process.of_type(kind)) if e["number"] == self.number), {})
@@ -60,7 +69,7 @@ class Loader:
         return [a for a in self._activities() if not a.spot.importing and not a.spot.trail.endswith("Workers._work")]
 
     def _activities(self) -> list[Activity]:
-        if self.site["kind"] != "torch" and self.workers:
+        if self.site["kind"] != "torch" and self.workers and self._times.get("kind") != "processes":
             threads = [each for each in self.track.activities if each.kind == labels.THREAD and each.phase != "startup"]
             return [each for each in threads if each.phase != "first_batch"] or threads  # that one also sets up
         if self.workers:
@@ -79,7 +88,7 @@ class Loader:
 
     @property
     def stages(self) -> list[dict[str, Any]]:
-        return list(self.latest("loader_stages").get("times", {}).get("stages", []))
+        return list(self._times.get("stages", []))
 
     @cached_property
     def work_cpu_s(self) -> float:

@@ -31,6 +31,7 @@ _ORIENTATIONS = {
 class Decoding:
     mode: str = "RGB"
     exif: bool = True
+    scale_deep: bool = True  # or clip images of more than 8 bits, as torchvision does
 
 
 class Picture:
@@ -85,7 +86,7 @@ def open_picture(data: bytes, decoding: Decoding) -> Picture:
         orientation = exif.orientation(data[notes_start:notes_end]) if notes_end and decoding.exif else 1
         if orientation is not None:
             return _Jpeg(data, decoding, height, width, height_at, orientation)
-    return Picture(pillow.decode(data, decoding.mode, decoding.exif))
+    return Picture(pillow.decode(data, decoding.mode, decoding.exif, decoding.scale_deep))
 
 
 class EncodedImages(ABC):

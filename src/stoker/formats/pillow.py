@@ -22,7 +22,7 @@ def _other_formats() -> list[str]:
     return [name for name in Image.ID if name not in _RUNS_CODE and name not in _COMMON]
 
 
-def decode(data: bytes, mode: str, exif: bool) -> Pixels:
+def decode(data: bytes, mode: str, exif: bool, scale_deep: bool = True) -> Pixels:
     if not data:
         raise DataError(f"the file is empty. {_REMEDY}")
     try:
@@ -33,7 +33,7 @@ def decode(data: bytes, mode: str, exif: bool) -> Pixels:
         image.load()
         if exif:
             ImageOps.exif_transpose(image, in_place=True)
-        return to_pixels(image, mode)
+        return to_pixels(image if scale_deep or image.mode == "P" else image.convert(mode), mode)
     except UnidentifiedImageError as error:
         raise DataError(f"the file, which begins {data[:8]!r}, is no image that Pillow knows. {_REMEDY}") from error
     except Image.DecompressionBombError as error:

@@ -24,23 +24,23 @@ def available_cores(root: Path = Path("/")) -> int:
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
     """The tightest CPU limit, in cores, of this process's control group and its ancestors."""
-    quotas = (_quota_of(group) for group in cpu_groups(root))
+    quotas = (_quota_of(group) for group in control_groups("cpu", root))
     return min((quota for quota in quotas if quota is not None), default=None)
 
 
-def cpu_groups(root: Path = Path("/")) -> Iterator[Path]:
-    """Folders of the control groups (version 1 or 2) that govern this process's CPU time."""
+def control_groups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
+    """Folders of the control groups (version 1 or 2) that govern this process's "cpu" or "memory"."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
         # A container mounts its own group as the root, so the deeper folders may not exist.
-        for mount in {controllers, "cpu" if controllers else ""}:
+        for mount in {controllers, controller if controllers else ""}:
             for level in (group, *group.parents):
                 yield root / "sys/fs/cgroup" / mount / level
 

@@ -3,6 +3,7 @@
 import functools
 import sys
 import weakref
+from importlib import import_module
 from time import perf_counter_ns, process_time_ns, thread_time_ns
 from typing import Any
 
@@ -85,8 +86,19 @@ def install(probe: Probe) -> Feeds:
     feeds = Feeds(probe)
     probe.patches.when_imported("torch.utils.data.dataloader", functools.partial(_hook_dataloader, feeds))
     probe.patches.when_imported("torch.utils.data._utils.fetch", functools.partial(_hook_workers, probe))
-    probe.patches.when_imported("stoker.data.loader", functools.partial(_hook_our_loader, feeds))
+    probe.patches.when_imported("stoker.data.engine", functools.partial(_hook_our_loaders, feeds))
+    probe.patches.when_imported("stoker.data.processes.worker", lambda module: probe.timed(module.Worker, "_do", FETCH))
+    if probe.orders.swap_loader:
+        for name in ("stoker.torch", "torch"):  # a script may import either first
+            probe.patches.when_imported(name, lambda _: _swap_loader(probe))
     return feeds
+
+
+def _swap_loader(probe: Probe) -> None:
+    if (ours := getattr(import_module("stoker.torch"), "DataLoader", None)) is not None:
+        for name in ("torch.utils.data", "torch.utils.data.dataloader"):
+            probe.patches.replace(sys.modules[name], "DataLoader", ours)
+        probe.note_facts(swapped_loader=True)
 
 
 def _watch_construction(probe: Probe, loader_class: type) -> weakref.WeakKeyDictionary[Any, int]:
@@ -176,22 +188,20 @@ def _hook_workers(probe: Probe, module: Any) -> None:
         probe.patches.around(fetcher, "fetch", before_fetch, after_fetch)
 
 
-def _hook_our_loader(feeds: Feeds, module: Any) -> None:
+def _hook_our_loaders(feeds: Feeds, module: Any) -> None:
+    """`stoker.Loader` and the drop-in DataLoader, by the engine that each has."""
     probe, around = feeds.probe, feeds.probe.patches.around
-    made_at = _watch_construction(probe, module.Loader)
-    of_loader: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
+    made_at = _watch_construction(probe, module.Engine)
+    of_engine: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
+    written: dict[int, int] = {}
 
-    def on_iter(args: Any, _: Any) -> None:
-        loader = args[0]
+    def on_epoch(args: Any, _: Any) -> None:
+        engine = args[0].engine
         if feeds.is_open():
-            made, times = made_at.get(loader), module.times_of(loader)
-            key = made or id(loader), loader._order
-            feed = of_loader[loader] = feeds.find(key, kind="stoker", made=made, workers=times.workers)
+            made = made_at.get(engine)
+            key = made or id(engine), engine.subject, probe.timeline.current == EVALUATION
+            feed = of_engine[engine] = feeds.find(key, kind="stoker", made=made, workers=engine.in_use.count)
             feed.passes, feed.fresh = feed.passes + 1, True
-
-    def before_get(args: Any, _: Any) -> Any:
-        running = ((loader._running, feed) for loader, feed in of_loader.items())
-        return feeds.before_batch(next((feed for run, feed in running if run and run.batches is args[0]), None))
 
     def after_get(token: Any, delivery: Any) -> None:
         feeds.after_batch(token, getattr(delivery, "value", None))
@@ -199,16 +209,16 @@ def _hook_our_loader(feeds: Feeds, module: Any) -> None:
             write_stages()
 
     def write_stages(*_: Any) -> None:
-        for loader, feed in list(of_loader.items()):
-            times = module.times_of(loader)
-            if written.get(feed.number) != times.batches:
+        for engine, feed in list(of_engine.items()):
+            if written.get(feed.number) != engine.times.batches:
+                times = engine.report()
                 written[feed.number] = times.batches
-                probe.writer.add(
-                    "loader_stages", number=feed.number, times={**vars(times), "stages": list(map(vars, times.stages))}
-                )
+                stages = list(map(vars, times.stages))
+                probe.writer.add("loader_stages", number=feed.number, times={**vars(times), "stages": stages})
+                if pids := engine.worker_pids():
+                    probe.writer.add("workers", number=feed.number, pids=pids)
 
-    written: dict[int, int] = {}
-    around(module.Loader, "__iter__", on_iter, probe.leave)
-    around(module.Loader, "close", write_stages, probe.leave)
-    around(module.Prefetcher, "get", before_get, after_get)
+    around(module.Running, "begin_epoch", on_epoch, probe.leave)
+    around(module.Running, "get", lambda args, _: feeds.before_batch(of_engine.get(args[0].engine)), after_get)
+    around(module.Engine, "close", write_stages, probe.leave)
     probe.before_flush.append(write_stages)

@@ -16,6 +16,7 @@ class Orders(NamedTuple):
     began: float  # Unix time
     max_steps: int | None = None
     max_seconds: float | None = None
+    swap_loader: bool = False
 
 
 def environment_for(orders: Orders, environment: Mapping[str, str]) -> dict[str, str]:

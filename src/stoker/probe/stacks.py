@@ -7,11 +7,10 @@ import sys
 from itertools import islice
 from types import CodeType, FrameType
 
+from stoker.host.code import PACKAGE, is_installed
 from stoker.record.writer import Writer
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-PROBE_FOLDER = os.path.join(_PACKAGE, "probe") + os.sep
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+PROBE_FOLDER = os.path.join(PACKAGE, "probe") + os.sep
 _RESUME = opcode.opmap["RESUME"]
 _MOST_KNOWN, _MOST_FRAMES, _MOST_SOURCE_CHARACTERS = 20_000, 200, 400_000
 
@@ -84,12 +83,12 @@ class Stacks:
 
 
 def _is_users(file: str, module: str) -> bool:
-    if file.startswith(_PACKAGE) or (module == "__mp_main__" and file.startswith("<")):
+    if file.startswith(PACKAGE) or (module == "__mp_main__" and file.startswith("<")):
         return False
     if file.startswith("<"):  # a notebook's cell, or -c; other such code is frozen or generated
         started_by_multiprocessing = "multiprocessing" in "".join(sys.orig_argv[1:])
         return module == "__main__" and not started_by_multiprocessing
-    if "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY):
+    if is_installed(file):
         # An installed package is the user's own if it is the one that was run with -m.
         spec = getattr(sys.modules.get("__main__"), "__spec__", None)
         package = spec.name.partition(".")[0] if spec else None

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from stoker.host.cores import available_cores, cpu_groups, cpu_quota
+from stoker.host.cores import available_cores, control_groups, cpu_quota
 from stoker.probe.orders import Orders
 from stoker.record.writer import Writer
 
@@ -128,7 +128,7 @@ def _machine() -> dict[str, Any]:
 def throttled_seconds(root: Path = Path("/")) -> float:
     """How long the container's quota has held its processes back."""
     longest = 0.0
-    for group in cpu_groups(root):
+    for group in control_groups("cpu", root):
         with contextlib.suppress(OSError, ValueError):
             stats = dict(line.split() for line in (group / "cpu.stat").read_text().splitlines())
             longest = max(longest, int(stats.get("throttled_usec", 0)) / 1e6, int(stats.get("throttled_time", 0)) / 1e9)

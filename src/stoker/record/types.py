@@ -19,12 +19,15 @@ class StageTimes:
 class LoaderTimes:
     workers: int
     cores: int
+    kind: str = "threads"  # or "processes" or "serial"
+    depth: int = 0  # batches made ahead
     batches: int = 0
     samples: int = 0
     wait_s: float = 0.0  # of the loop, inside `next`
     loop_s: float = 0.0
     stages: list[StageTimes] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # sample: problem
+    decisions: list[str] = field(default_factory=list)  # the tuner's
 
     def note_step(self, samples: int, waited: float, elapsed: float) -> None:
         self.batches += 1

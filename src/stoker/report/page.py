@@ -25,18 +25,27 @@ _PHASE_NAMES = {
 }
 
 
-def page_of(diagnosis: Diagnosis, report: dict[str, Any]) -> str:
-    run = diagnosis.run
+def render(template: str, filters: dict[str, Any] | None = None, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    environment.filters |= {
+    environment.filters |= filters or {}
+    return environment.get_template(template).render(
+        asset=lambda name: (_ASSETS / name).read_text(encoding="utf-8"), **values
+    )
+
+
+def page_of(diagnosis: Diagnosis, report: dict[str, Any]) -> str:
+    run = diagnosis.run
+    filters = {
         "seconds": seconds,
         "share": lambda spent: f"{spent / report['wall_s']:.0%}" if spent >= 0.005 * report["wall_s"] else "<1%",
         "phase": lambda name: _PHASE_NAMES.get(name, name),
     }
     command = report["command"]
-    return environment.get_template("page.html").render(
+    return render(
+        "page.html",
+        filters,
         report=report,
         command=shlex.join([Path(command[0]).name, *command[1:]]) if command else "",
         excerpts=[[_excerpt(run, location) for location in finding.locations] for finding in diagnosis.findings],
@@ -47,7 +56,6 @@ def page_of(diagnosis: Diagnosis, report: dict[str, Any]) -> str:
             "system": list(charts.system_charts(run)),
             "learning": list(charts.learning_charts(run)),
         },
-        asset=lambda name: (_ASSETS / name).read_text(encoding="utf-8"),
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.errors import DataError, StorageError
+from stoker.storage.stamps import note_reading
 
 _CLUTTER = {
     "__macosx",
@@ -100,6 +101,7 @@ def reading(path: bytes | str | Path) -> Iterator[None]:
 
 def read_bytes(path: bytes) -> bytes:
     # Every system call gives up the GIL and must win it back, and open().read() makes twice as many.
+    note_reading(path)
     try:
         descriptor = os.open(path, _READ_FLAGS)
         try:

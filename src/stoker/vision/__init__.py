@@ -4,6 +4,7 @@ They act on a sample's "image": uint8 H x W x C, or float32 C x H x W once `Norm
 """
 
 from stoker.vision.affine import RandomAffine
+from stoker.vision.apply import Apply
 from stoker.vision.color import RGB, ColorJitter
 from stoker.vision.geometry import (
     CenterCrop,
@@ -18,6 +19,7 @@ from stoker.vision.whitening import ZCAWhitening
 
 __all__ = [
     "RGB",
+    "Apply",
     "CenterCrop",
     "ColorJitter",
     "Normalize",
@@ -34,6 +36,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     hints = {
         "ToTensor": "Normalize does its work; Normalize(0, 1) only converts",
-        "Compose": "pass each operator as an argument of map",
+        "Compose": "pass each operator as an argument of map, or wrap torchvision's in Apply",
     }
     raise AttributeError(f"stoker.vision has no {name}: {hints.get(name, 'it has ' + ', '.join(__all__))}.")

@@ -79,7 +79,7 @@ class Fused:
             if self._mover:
                 arrays = {name: c[0] if isinstance(c, np.ndarray) else None for name, (c, _) in piece.table.items()}
                 fields = {**sample, **arrays}
-                if field := _tied_to_pixels(fields):
+                if field := tied_to_pixels(fields):
                     raise UsageError(
                         f"{self._mover} would move the image of {piece.name(i)} but not its {field!r}. "
                         "Move both in a function of your own, or drop the field first."
@@ -146,7 +146,7 @@ class Fused:
         piece.set_field("image", results)
 
 
-def _tied_to_pixels(fields: Mapping[Any, Any]) -> str | None:
+def tied_to_pixels(fields: Mapping[Any, Any]) -> str | None:
     """The name of a field that describes places in the image, if there is one."""
     size = getattr(fields.get("image"), "shape", ())[:2]
     for name, value in fields.items():
@@ -154,7 +154,7 @@ def _tied_to_pixels(fields: Mapping[Any, Any]) -> str | None:
         if str(name).lower() in _TIED_TO_PIXELS or is_map_of_labels:
             return str(name)
         inner = value[0] if isinstance(value, list) and value else value  # COCO lists its annotations
-        if isinstance(inner, Mapping) and (found := _tied_to_pixels(inner)):
+        if isinstance(inner, Mapping) and (found := tied_to_pixels(inner)):
             return found
     return None
 

@@ -1,0 +1,150 @@
+"""`Dataset.cache`: keep what the steps so far made of each sample, for as long as it is still right."""
+
+import contextlib
+import operator
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.data.fingerprint import fingerprint
+from stoker.data.piece import Piece
+from stoker.data.recipe import Batch, Cache, Change, Filter, Map, Recipe, Take, is_random, is_users
+from stoker.data.sources import Source
+from stoker.errors import UsageError
+from stoker.host.memory import spare_memory
+from stoker.storage import sample_bytes, shelf
+from stoker.storage.shelf import Shelf
+from stoker.storage.stamps import note_every_open, unchanged
+
+_MEMORY_SHARE, _DISK_SHARE = 0.4, 0.8  # of what is free
+
+
+def cached(recipe: Recipe, folder: Path | None, max_bytes: int | None) -> Recipe:
+    if recipe.has_iterable:
+        raise UsageError("cache knows samples by their index, and an iterable has none. Use stoker.source(list(...)).")
+    if recipe.has(Batch) or recipe.follows(Take, Filter):
+        raise UsageError("cache keeps single samples. Call it before batch, and before a take that follows a filter.")
+    kept = []
+    for source, steps in recipe.paths():
+        assert isinstance(source, Source)
+        changes = [step for step in steps if isinstance(step, Change)]
+        for step in changes:
+            if isinstance(step, Map | Filter) and (is_random(step.function) or getattr(step.function, "_draws", False)):
+                name = getattr(step.function, "__name__", type(step.function).__name__)
+                raise UsageError(
+                    f"cache() would repeat one random outcome in every epoch: {name} is random. Move it after cache()."
+                )
+        kept.append(Kept(source, changes, folder, max_bytes, len(source) / max(recipe.source_size, 1)))
+    return recipe.then(Cache(tuple(kept)))
+
+
+def caches_of(recipe: Recipe) -> Iterator["Kept"]:
+    steps = (step for _, steps in recipe.paths() for step in steps if isinstance(step, Cache))
+    yield from dict.fromkeys(kept for step in steps for kept in step.kept)
+
+
+def renew_caches(recipe: Recipe) -> None:
+    """At the start of an epoch."""
+    for kept in caches_of(recipe):
+        kept.renew()
+
+
+class Kept:
+    """The samples of one source after some steps. A record is (stamps of the files read, [sample] or [])."""
+
+    def __init__(
+        self, source: Source, changes: Sequence[Change], folder: Path | None, max_bytes: int | None, share: float
+    ) -> None:
+        self._source, self._changes, self._folder = source, changes, folder
+        self._max_bytes, self._share = max_bytes, share
+        self._has_users_code = source.is_users or any(map(is_users, changes))
+        self._shelf: Shelf | None = None
+        self._fingerprint = self._of_stored = ""
+        # Code that changes its own state, such as a count of calls, would look different in every epoch.
+        self._changes_itself: bool | None = None
+        self._opening = threading.RLock()
+
+    def serves(self, source: Source | None, changes: Sequence[Change]) -> bool:
+        same_steps = len(changes) == len(self._changes) and all(map(operator.is_, changes, self._changes))
+        return source is self._source and same_steps
+
+    def _describe_work(self) -> str:
+        steps = [getattr(step, "function", step) for step in self._changes if not isinstance(step, Cache)]
+        kinds = [type(step) for step in self._changes if not isinstance(step, Cache)]
+        return fingerprint((kinds, steps, self._source if self._source.is_users else None))
+
+    def renew(self) -> Shelf:
+        with self._opening:
+            if self._shelf is None or not self._changes_itself:
+                current = self._describe_work()
+                if self._shelf is None or current != self._fingerprint:
+                    self._shelf, self._fingerprint = self._open(current), current
+            return self._shelf
+
+    def _open(self, work: str) -> Shelf:
+        path, limit = None, self._max_bytes
+        if self._folder is not None:
+            self._of_stored = self._of_stored or fingerprint(None if self._source.is_users else self._source)
+            path = self._folder / f"{fingerprint((work, self._of_stored))}.v{shelf.VERSION}.samples"
+        if limit is None and path is None:
+            limit = int(_MEMORY_SHARE * spare_memory())
+        elif limit is None and path is not None:
+            there = next(folder for folder in path.parents if folder.exists())
+            limit = int(_DISK_SHARE * shutil.disk_usage(there).free) + (path.stat().st_size if path.exists() else 0)
+        return Shelf(path, len(self._source), int((limit or 0) * self._share))
+
+    def fill(self, piece: Piece, make: Callable[[Piece, None], Piece]) -> None:
+        """Give the piece its samples. `make` runs the steps for those that are not kept."""
+        store = self._shelf or self.renew()
+        indices = piece.indices.tolist()
+        records = [self._read(store, index) for index in indices]
+        missing = np.array([i for i, record in enumerate(records) if record is None], np.int64)
+        piece.clock.lap("read cache", len(indices) - len(missing))
+        if len(missing):
+            if self._has_users_code:
+                note_every_open()
+            fresh = Piece(piece.source, piece.indices[missing], piece.keys[missing], piece.slots[missing], piece.task)
+            fresh.files = {}
+            samples = make(fresh, None).whole_samples()
+            made = dict(zip(fresh.slots.tolist(), samples, strict=True))
+            failed = {failure.slot for failure in fresh.failures}
+            piece.failures += fresh.failures
+            room = store.has_room()
+            for i, slot in zip(missing.tolist(), piece.slots[missing].tolist(), strict=True):
+                records[i] = fresh.files.get(slot, {}), [made[slot]] if slot in made else []
+                if room and slot not in failed:
+                    store.put(indices[i], sample_bytes.encode(records[i], trusted=store.path is None))
+            self._see_whether_it_changes_itself()
+            piece.clock.lap("write cache", len(missing) * room)
+        piece.samples = []
+        for i, (stamps, samples) in enumerate(record for record in records if record is not None):
+            piece.samples += samples or [None]
+            if not samples:
+                piece.drop(i)
+            if piece.files is not None:  # on its way into a later cache
+                piece.files.setdefault(int(piece.slots[i]), {}).update(stamps)
+        piece.sweep()
+
+    def _see_whether_it_changes_itself(self) -> None:
+        if self._changes_itself is None:
+            self._changes_itself = True
+            with contextlib.suppress(RuntimeError):  # another thread is changing it at this very moment
+                self._changes_itself = self._has_users_code and self._describe_work() != self._fingerprint
+
+    @staticmethod
+    def _read(store: Shelf, index: int) -> Any:
+        data = store.get(index)
+        try:
+            record = None if data is None else sample_bytes.decode(data, trusted=store.path is None)
+            return record if record is not None and unchanged(record[0]) else None
+        except (ValueError, TypeError, LookupError, AttributeError):  # not written by us
+            return None
+
+    def describe(self) -> str:
+        count, size = self._shelf.contents() if self._shelf else (0, 0)
+        where = "memory" if self._folder is None else self._folder
+        return f"The cache in {where} holds {count:,} of {len(self._source):,} samples, in {size / 2**20:,.0f} MiB."

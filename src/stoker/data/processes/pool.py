@@ -1,0 +1,147 @@
+"""The worker processes of one loader."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+from typing import Any
+
+from stoker.data.draws import ALL, Draws
+from stoker.data.memory import Pool
+from stoker.data.processes.child import Child
+from stoker.data.processes.nursery import Nursery
+from stoker.data.processes.parcel import Parcel
+from stoker.data.processes.worker import MOST_PENDING, Greeting
+from stoker.data.workers import WATCH_S, Portable, Task, Unusable
+from stoker.storage.descriptor import Descriptor
+
+_LARGEST_ARENA = 4 << 30
+
+
+class Processes:
+    """`cargo.prepare(number, note, pool)`, if there is one, runs in each worker before its first job."""
+
+    def __init__(self, draws: Draws, pool: Pool, skip: bool, optional: bool, memory: int) -> None:
+        self.optional, self.problem = optional, ""
+        self.children: list[Child] = []
+        self.note: Any = None
+        self._draws, self.pool, self._skip, self._memory = draws, pool, skip, memory
+        self._parcel: Parcel | None = None
+        self._sealed: tuple[Descriptor, list[tuple[int, int]]] | None = None
+        self._nursery: Nursery | None = None
+        self._changed = threading.Condition()
+
+    def warm_up(self, modules: list[str]) -> None:
+        with contextlib.suppress(OSError):  # `resize` will meet it again
+            self._nursery = Nursery.shared(modules)
+
+    def load(self, cargo: Any, restart: bool = False) -> None:
+        """Workers that hold anything else are dismissed."""
+        try:
+            parcel = Parcel(cargo)
+            if parcel.nbytes > self._memory:
+                raise MemoryError(
+                    f"a copy would take {parcel.nbytes >> 20:,} MiB of the {self._memory >> 20:,} to spare"
+                )
+            changed = self._parcel is None or parcel.checksum != self._parcel.checksum
+            sealed = parcel.seal() if changed else self._sealed
+        except Exception as error:
+            self.problem = f"the pipeline cannot be copied to them ({type(error).__name__}: {error})"
+            return
+        parcel.drop_contents()
+        with self._changed:
+            if changed or restart:
+                self._keep(0)
+            self._parcel, self._sealed, self.problem = parcel, sealed, ""
+            for child in self.children:
+                child.parts = parcel.parts
+
+    def resize(self, count: int) -> None:
+        """Does not wait for new workers to be ready."""
+        with self._changed:
+            self._keep(count)
+            taken = {child.number for child in self.children}
+            try:
+                for number in sorted(set(range(count)) - taken) if not self.problem else ():
+                    self.children.append(self._start(number))
+            except OSError as error:
+                self.problem = f"they cannot be started ({error})"
+
+    def _start(self, number: int) -> Child:
+        assert self._parcel is not None
+        assert self._sealed is not None
+        self._nursery = Nursery.shared()
+        descriptor, spans = self._sealed
+        greeting = Greeting(os.getcwd(), sys.argv, spans, self._skip, number, self.note)
+        return Child(self._nursery, self._parcel, descriptor, greeting, min(self._memory, _LARGEST_ARENA))
+
+    def _keep(self, count: int) -> None:
+        """One that is at work is closed by whoever takes its last answer."""
+        for child in self.children:
+            if child.number >= count and not child.pending:
+                child.close()
+        self.children = [child for child in self.children if child.number < count and not child.closed]
+
+    def ready(self) -> int:
+        """How many can take work."""
+        with self._changed:
+            try:
+                return sum(child.is_ready() for child in self.children)
+            except Unusable as error:
+                self.problem = f"the pipeline cannot be rebuilt in them ({error})"
+                return 0
+
+    def check(self) -> None:
+        """A worker that dies with nothing to do is missed by no job."""
+        for child in self.children:
+            if child.died:
+                error = child.death()
+                child.close()
+                raise error
+
+    def private_bytes(self) -> int:
+        """What one more worker would add."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error, IndexError):
+            return int(psutil.Process(self.children[0].pid).memory_full_info().uss)
+        return 0
+
+    def run(self, portable: Portable, task: Task) -> Any:
+        used = ALL if self._draws.watching else self._draws.used
+        with self._changed:
+            while (child := self._least_busy()) is None:
+                if self.problem or all(each.closed for each in self.children):
+                    raise Unusable(self.problem or "the worker processes were dismissed")
+                task.check()
+                self._changed.wait(WATCH_S / 10)
+            child.pending += 1
+        try:
+            value = child.ask(portable.remake, used, self.pool)(task)
+        finally:
+            with self._changed:
+                child.pending -= 1
+                if not child.pending and child not in self.children:
+                    child.close()
+                self._changed.notify()
+        return portable.land(value) if portable.land else value
+
+    def _least_busy(self) -> Child | None:
+        self.ready()
+        free = (each for each in self.children if each.pid and not each.closed and each.pending < MOST_PENDING)
+        return min(free, key=lambda child: child.pending, default=None)
+
+    def give_up(self, error: Exception) -> None:
+        if not self.problem and not isinstance(error, Unusable):
+            self.problem = f"a batch failed there that does not fail here ({str(error).splitlines()[0]:.300})"
+            logging.getLogger("stoker").warning("Leaving worker processes: %s.", self.problem)
+
+    def close(self, linger: bool = False) -> None:
+        """Takes no lock: the garbage collector may call it on any thread."""
+        children, self.children = self.children, []
+        for child in children:
+            child.close()
+        if linger and self._nursery is not None:
+            self._nursery.linger()
+        self._parcel = self._sealed = self._nursery = None

@@ -1,0 +1,136 @@
+"""How to pickle what plain pickling would refuse, copy whole or get wrong."""
+
+import copy
+import functools
+import io
+import mmap
+import os
+import pickle
+import random
+import sys
+import threading
+import traceback
+from importlib import import_module
+from typing import Any, cast
+
+import numpy as np
+
+from stoker.data.sources import Reiterable
+
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_CACHED_FUNCTION = type(functools.cache(id))
+_SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
+
+
+def reduce_value(value: Any) -> Any:
+    """For what travels in requests and answers. NotImplemented leaves it to cloudpickle."""
+    if isinstance(value, BaseException):
+        return _reduce_error(value)
+    if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
+        return _reduce_tensor(value)
+    return NotImplemented
+
+
+def reduce_resource(value: Any) -> Any:
+    """For what a pipeline holds: each worker gets its own."""
+    kind = type(value)
+    # `from random import choice` binds a method of the global generator, of which a copy would go unseeded.
+    if value is random._inst:
+        return _attribute, ("random", "_inst")
+    if value is np.random.mtrand._rand:
+        return _attribute, ("numpy.random.mtrand", "_rand")
+    if kind is Reiterable:  # the training process runs it
+        return Reiterable, ((), True, value.classes)
+    if kind in _LOCKS:
+        return _new_lock, (_LOCKS[kind] is threading.RLock,)
+    if kind is threading.local:
+        return threading.local, ()
+    if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
+        return _cached, (value.cache_parameters(), value.__wrapped__)
+    if kind in (io.BufferedReader, io.TextIOWrapper) and getattr(value, "mode", "") in ("r", "rb", "rt"):
+        if isinstance(value.name, str | bytes) and os.path.isfile(value.name) and not value.closed:
+            return _reopen, (os.path.abspath(value.name), value.mode, getattr(value, "encoding", None), value.tell())
+        raise pickle.PicklingError(f"the open file {value.name!r} cannot be opened again")
+    if isinstance(value, np.ndarray):
+        return _reduce_mapped(value)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor) and (not value.is_cpu or value.is_shared()):
+        raise pickle.PicklingError("it holds a tensor on a device or in shared memory, which a copy would not follow")
+    return reduce_value(value)
+
+
+def _attribute(module: str, name: str) -> Any:
+    return getattr(import_module(module), name)
+
+
+def _new_lock(reentrant: bool) -> Any:
+    return threading.RLock() if reentrant else threading.Lock()
+
+
+def _cached(parameters: dict[str, Any], function: Any) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _reopen(path: str, mode: str, encoding: str | None, position: int) -> Any:
+    file = open(path, mode, encoding=encoding)  # noqa: SIM115
+    file.seek(position)
+    return file
+
+
+def _reduce_mapped(array: Any) -> Any:
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    mapped = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.mode != "c"
+    if not (mapped and array.size and root.filename and os.path.exists(root.filename)):
+        return NotImplemented
+    file = root.filename, "r" if root.mode == "r" else "r+", root.offset, root.nbytes
+    return _map_again, (*file, array.shape, array.dtype, array.ctypes.data - root.ctypes.data, array.strides)
+
+
+def _map_again(path: str, mode: Any, offset: int, size: int, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode, offset, size), start, strides)
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    """As an array, which pickle can leave in shared memory."""
+    torch = sys.modules["torch"]
+    unusual = tensor.is_nested or tensor.is_quantized or tensor.requires_grad or tensor.is_complex() or vars(tensor)
+    if unusual or not tensor.is_cpu or tensor.layout != torch.strided or not tensor.numel():
+        return NotImplemented
+    bits = tensor.contiguous().view(getattr(torch, _SAME_WIDTH[tensor.element_size()]))
+    return _tensor_of, (bits.numpy(), tensor.dtype)
+
+
+def _tensor_of(bits: Any, dtype: Any) -> Any:
+    return import_module("torch").from_numpy(bits).view(dtype)
+
+
+def _reduce_error(error: BaseException) -> Any:
+    """With its cause, and its traceback as a note."""
+    frames = traceback.extract_tb(error.__traceback__)
+    note = f"Original traceback, in worker process {os.getpid()}:\n{''.join(frames.format()).rstrip()}"
+    try:
+        pickle.dumps((error.args, vars(error)))
+        make, arguments, *state = cast(Any, error.__reduce__())
+        if str(copy.copy(error)) != str(error):
+            raise TypeError
+    except Exception:  # its arguments cannot travel, or its __init__ takes others
+        make, arguments, state = _without_init, (type(error), str(error)), []
+    return _error_of, (make, arguments, state[0] if state else {}, error.__cause__, note)
+
+
+def _without_init(kind: type[BaseException], message: str) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = (message,)
+    return error
+
+
+def _error_of(make: Any, arguments: Any, state: dict[str, Any], cause: BaseException | None, note: str) -> Any:
+    error = make(*arguments)
+    vars(error).update(state)
+    if cause is None:
+        error.add_note(note)
+    else:
+        error.__cause__ = cause
+    return error

@@ -1,0 +1,203 @@
+"""Choose how a loader works, from what it measured. Nothing here touches a thread, a process or a clock.
+
+A loop that waits gets a trial of the likeliest remedy, which stays only if batches then come faster. A loop
+that does not wait gives up the workers that stood idle.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Kind = Literal["serial", "threads", "processes"]
+_MOST = {"serial": 0, "threads": 256, "processes": 64}
+_WAITING, _FED = 0.02, 0.01  # shares of the loop's time
+_HEADROOM = 1.4
+_WORTH_PROCESSES_S = 0.3  # of waiting, since starting them takes seconds of one core
+_HANDOVER_S = 0.0005  # of CPU time for each batch, roughly
+_FIRST_RETRY_S = {"serial": 8.0, "threads": 4.0, "processes": 20.0}
+_MOST_STRETCH, _MOST_DECISIONS = 16, 40
+
+
+class Setting(NamedTuple):
+    kind: Kind
+    count: int  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        noun = {"threads": "thread", "processes": "process"}.get(self.kind) if self.count == 1 else self.kind
+        return f"{self.count} worker {noun}" if self.count else "no workers"
+
+
+SERIAL = Setting("serial", 0)
+
+
+@dataclass
+class Window:
+    """A stretch of the training loop under one setting. All but `steps` and `samples` are seconds."""
+
+    steps: int = 0
+    samples: int = 0
+    in_steps: float = 0.0
+    waited: float = 0.0
+    own_cpu_in_steps: float = 0.0  # of the loop's thread
+    other_cpu_in_steps: float = 0.0  # of the training process's other threads
+    other_cpu_in_waits: float = 0.0
+    cpu: float = 0.0  # of the training process and its workers
+    work: float = 0.0
+    work_cpu: float = 0.0
+    turns: float = 0.0  # in users' code that runs one call at a time
+    ran_dry: bool = False
+    in_lockstep: bool = False  # the workers may not run while the loop does
+
+    @property
+    def seconds(self) -> float:
+        return max(self.in_steps + self.waited, 1e-9)
+
+    @property
+    def rate(self) -> float:
+        return self.samples / self.seconds
+
+    @property
+    def wait_share(self) -> float:
+        return self.waited / self.seconds
+
+    @property
+    def loop_holds_gil(self) -> bool:
+        """The threads, busy while the loop waits, all but stop while it computes."""
+        if min(self.in_steps, self.waited) < 0.05 * self.seconds or self.in_lockstep:
+            return False
+        stalled = self.other_cpu_in_steps / self.in_steps < 0.35 * self.other_cpu_in_waits / self.waited
+        return stalled and self.own_cpu_in_steps > 0.7 * self.in_steps
+
+
+class _Trial(NamedTuple):
+    before: Setting
+    rate: float
+
+
+class Tuner:
+    def __init__(self, start: Setting, cores: int, kinds: set[Kind], fixed_count: bool) -> None:
+        self.setting, self.kinds = start, kinds
+        self.stretch = 1  # of the prefetch depth
+        self._most_processes = _MOST["processes"]
+        self.decisions: list[str] = []
+        self._cores, self.fixed_count = cores, fixed_count
+        self._most_threads = max(_MOST["threads"], cores)
+        self._trial: _Trial | None = None
+        self._now = self._waited = 0.0
+        self._barred: dict[tuple[Kind, Kind], tuple[float, float]] = {}  # until when, and for how long
+        self._fed_windows, self._patience = 0, 2
+
+    def say(self, what: str) -> None:
+        self.decisions.append(f"At {self._now:.1f} s: {what}")
+        del self.decisions[_MOST_DECISIONS // 2 : -_MOST_DECISIONS // 2]
+
+    def rule_out_processes(self, problem: str) -> None:
+        before = self._trial.before if self._trial else self.setting
+        self.kinds, self._trial = self.kinds - {"processes"}, None
+        if before.kind == "processes":
+            count = before.count if self.fixed_count else self._cores
+            before = Setting("threads", count) if "threads" in self.kinds else SERIAL
+        self.setting = before
+        self.say(f"{self.setting}. Processes are ruled out: {problem}.")
+
+    def limit_processes(self, fitting_memory: int) -> None:
+        self._most_processes = max(1, min(fitting_memory, max(_MOST["processes"], self._cores)))
+
+    def pass_time(self, seconds: float, waited: float) -> None:
+        self._now, self._waited = self._now + seconds, self._waited + waited
+
+    def observe(self, window: Window) -> None:
+        if self._trial is not None and not self._conclude(self._trial, window):
+            return
+        self._fed_windows = self._fed_windows + 1 if window.wait_share < _FED else 0
+        if window.wait_share > _WAITING:
+            self._feed_better(window)
+        elif self._fed_windows >= self._patience:
+            self._give_back(window)
+
+    def _conclude(self, trial: _Trial, window: Window) -> bool:
+        """Whether the trial's setting stays."""
+        self._trial, tried, gain = None, self.setting, window.rate / trial.rate
+        kept = gain > (1.0 if tried == SERIAL else 1.07) or (window.wait_share < _WAITING and gain > 0.97)
+        rates = f"{window.rate:,.0f} samples/s against {trial.rate:,.0f}"
+        if kept:
+            self.say(f"kept that, at {rates}.")
+            if tried.kind != trial.before.kind:
+                self._bar(tried.kind, trial.before.kind)
+        else:
+            self.setting = trial.before
+            self.say(f"back to {self.setting}, since that gave {rates}.")
+            self._bar(trial.before.kind, tried.kind)
+        return kept
+
+    def _bar(self, origin: Kind, target: Kind) -> None:
+        first = _FIRST_RETRY_S[target if origin != target else "threads"]
+        length = 3 * self._barred.get((origin, target), (0, first / 3))[1]
+        self._barred[origin, target] = self._now + length, length
+
+    def _feed_better(self, window: Window) -> None:
+        waiting = f"The loop waited {window.wait_share:.0%} of the time"
+        for setting, reason in self._remedies(window):
+            setting = setting._replace(count=self.setting.count) if self.fixed_count else setting
+            barred = self._barred.get((self.setting.kind, setting.kind), (0, 0))[0] > self._now
+            if setting.kind in self.kinds and setting != self.setting and not barred:
+                self._trial, self.setting = _Trial(self.setting, window.rate), setting
+                self.say(f"trying {setting}. {waiting}, and {reason}.")
+                return
+        idle = window.work < 0.8 * self.setting.count * window.seconds
+        substantial = window.work_cpu > _HANDOVER_S * window.steps or window.work > 4 * _HANDOVER_S * window.steps
+        if window.ran_dry and idle and substantial and self.stretch < _MOST_STRETCH:
+            self.stretch *= 2
+            self.say(f"prefetching twice as far. {waiting}, yet at other moments the workers had nothing to do.")
+
+    def _remedies(self, window: Window) -> Iterator[tuple[Setting, str]]:
+        kind, count = self.setting
+        cores_used, busy = window.cpu / window.seconds, window.work / window.seconds
+        cores_spare = self._cores - cores_used > min(0.25 * self._cores, 0.5)
+        wanted = math.ceil(_HEADROOM * window.work / max(window.in_steps, 1e-9))
+        tiny = window.work_cpu < 4 * _HANDOVER_S * window.steps
+        one_at_a_time = window.turns > 0.6 * window.seconds
+        one_core = 0.75 < cores_used < 1.3
+
+        if kind == "threads" and tiny and cores_used > 0.75 and window.work_cpu > 0.2 * window.work / count:
+            yield SERIAL, "a batch is so little work that handing it over may cost more"
+        no_threads = "threads" not in self.kinds
+        if kind != "processes" and (cores_spare or no_threads) and self._waited > _WORTH_PROCESSES_S:
+            reason = (
+                "it holds the GIL, which stops the threads"
+                if kind == "threads" and window.loop_holds_gil
+                else "your code draws from global generators, so it cannot run beside the loop"
+                if window.in_lockstep
+                else "your code can run beside it only there"
+                if no_threads
+                else "your code runs one call at a time"
+                if one_at_a_time
+                else "the work holds the GIL, so it uses one core"
+                if one_core and (kind == "serial" or count > 1)
+                else ""
+            )
+            if reason and window.work > 2 * _HANDOVER_S * window.steps:
+                first = max(1, min(wanted, max(self._cores, 2), self._most_processes))
+                yield Setting("processes", first), reason
+        if kind == "serial":
+            if window.work > _HANDOVER_S * window.steps / 2:
+                yield Setting("threads", max(1, min(wanted, self._cores))), "threads could work beside it"
+            return
+        if busy > 0.7 * count and not (one_at_a_time and kind == "threads") and (cores_spare or count < self._cores):
+            most = self._most_processes if kind == "processes" else self._most_threads
+            fitting = max(self._cores, count * min(4.0, self._cores / max(cores_used, 1e-9)))
+            more = min(most, max(count + 1, min(wanted, math.ceil(fitting))))
+            on_cpu = min(1.0, window.work_cpu / max(window.work, 1e-9))
+            yield Setting(kind, max(more, count)), f"the workers were busy, {on_cpu:.0%} of it on the CPU"
+        if kind == "threads" and one_core:
+            yield SERIAL, "the threads add no core"
+
+    def _give_back(self, window: Window) -> None:
+        busy = window.work / window.seconds
+        enough = max(1, math.ceil(_HEADROOM * busy), self.setting.count // 4)
+        if enough < self.setting.count and not self.fixed_count:
+            self.setting = Setting(self.setting.kind, enough)
+            self._fed_windows, self._patience = 0, min(2 * self._patience, 256)  # so that it cannot swing for ever
+            self._barred.pop((self.setting.kind, self.setting.kind), None)
+            self.say(f"{self.setting}. The loop did not wait, and on average {busy:.1f} were busy.")

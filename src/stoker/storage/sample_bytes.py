@@ -1,0 +1,90 @@
+"""A sample as bytes that run no code when they are read: JSON, followed by the arrays that it refers to."""
+
+import json
+import math
+import pickle
+import sys
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from stoker.errors import UsageError
+
+_ALIGNMENT = 16
+
+
+def encode(sample: Any, trusted: bool) -> bytes:
+    """`trusted` bytes never leave this program's memory, so they may hold a pickle."""
+    blocks: list[bytes] = []
+    size = 0
+
+    def block(data: bytes) -> list[int]:
+        nonlocal size
+        blocks.extend([data, bytes(-len(data) % _ALIGNMENT)])
+        start, size = size, size + len(data) + len(blocks[-1])
+        return [start, len(data)]
+
+    def node(value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, float, str):
+            return value
+        if kind in (list, tuple):
+            return [kind.__name__, *map(node, value)]
+        if kind is dict:
+            return ["dict", *([node(key), node(item)] for key, item in value.items())]
+        if kind is bytes:
+            return ["bytes", *block(value)]
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmMSU" and value.itemsize:
+            return ["array" if kind is np.ndarray else "scalar", value.dtype.str, value.shape, *block(value.tobytes())]
+        torch = sys.modules.get("torch")
+        if torch and kind is torch.Tensor and value.is_cpu and value.layout == torch.strided and value.numel():
+            raw = value.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+            return ["tensor", str(value.dtype).removeprefix("torch."), list(value.shape), *block(raw)]
+        pillow = sys.modules.get("PIL.Image")
+        if pillow and isinstance(value, pillow.Image) and value.mode not in ("P", "PA"):
+            return ["image", value.mode, value.size, *block(value.tobytes())]
+        if trusted:
+            return ["pickle", *block(pickle.dumps(value))]
+        raise UsageError(
+            f"A cache folder cannot hold a {kind.__name__}. Turn it into arrays, tensors, numbers, text, lists, "
+            "tuples or dicts before cache(), or leave the folder out."
+        )
+
+    text = json.dumps(node(sample)).encode()
+    text += b" " * (-(len(text) + 8) % _ALIGNMENT)
+    return b"".join([len(text).to_bytes(8, "little"), text, *blocks])
+
+
+def decode(data: memoryview, trusted: bool) -> Any:
+    """Arrays are views of `data`."""
+    end = 8 + int.from_bytes(data[:8], "little")
+
+    def block(start: int, size: int) -> memoryview:
+        return data[end + start : end + start + size]
+
+    def value(node: Any) -> Any:
+        if not isinstance(node, list):
+            return node
+        match node:
+            case ["list", *items]:
+                return list(map(value, items))
+            case ["tuple", *items]:
+                return tuple(map(value, items))
+            case ["dict", *pairs]:
+                return {value(key): value(item) for key, item in pairs}
+            case ["bytes", *where]:
+                return bytes(block(*where))
+            case ["array" | "scalar" as kind, dtype, shape, *where]:
+                array = np.frombuffer(block(*where), dtype, math.prod(shape)).reshape(shape)
+                return array if kind == "array" else array[()]
+            case ["tensor", dtype, shape, *where]:
+                torch = import_module("torch")
+                return torch.frombuffer(block(*where), dtype=getattr(torch, dtype)).reshape(shape)
+            case ["image", mode, size, *where]:
+                return import_module("PIL.Image").frombytes(mode, tuple(size), bytes(block(*where)))
+            case ["pickle", *where] if trusted:
+                return pickle.loads(block(*where))
+        raise ValueError(f"unknown kind of value: {node[:1]}")
+
+    return value(json.loads(bytes(data[8:end])))

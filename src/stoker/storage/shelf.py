@@ -1,0 +1,89 @@
+"""Numbered records in one file, which threads and processes fill at the same time.
+
+A record is appended before its entry in the table is written, and the entry holds its checksum. So a writer
+that is killed, a full disk or a power cut can only lose records. `docs/stored-formats.md` has the layout.
+"""
+
+import logging
+import os
+import struct
+import threading
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from stoker.errors import StorageError
+from stoker.host.memory import nameless_file
+from stoker.storage.descriptor import Descriptor
+
+VERSION = 1
+_ENTRY = struct.Struct("<QQI4x")  # start, size, CRC-32
+_GROWING = threading.Lock()  # the file's own lock excludes only other processes
+
+
+class Shelf:
+    def __init__(self, path: Path | None, count: int, max_bytes: int) -> None:
+        """Without a path it is in memory."""
+        self.path, self._table_bytes, self._max_bytes = path, count * _ENTRY.size, max_bytes
+        self._writable = True
+        try:
+            self._file = Descriptor(nameless_file() if path is None else self._open(path))
+        except OSError as error:
+            raise StorageError(f"Cannot keep a cache in {path}: {error.strerror}. Choose another folder.") from error
+
+    def _open(self, path: Path) -> int:
+        if path.exists() and not os.access(path, os.W_OK):
+            self._writable = False
+            return os.open(path, os.O_RDONLY)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+
+    def _size(self) -> int:
+        return max(os.fstat(self._file.number).st_size, self._table_bytes)
+
+    def get(self, number: int) -> memoryview | None:
+        """Memory of the caller's own."""
+        entry = os.pread(self._file.number, _ENTRY.size, number * _ENTRY.size)
+        start, size, checksum = _ENTRY.unpack(entry.ljust(_ENTRY.size, b"\0"))
+        if not size or (self.path is not None and start + size > self._size()):
+            return None
+        record = np.empty(size, np.uint8).data
+        if os.preadv(self._file.number, [record], start) != size:
+            return None
+        return record if self.path is None or zlib.crc32(record, number) == checksum else None
+
+    def has_room(self) -> bool:
+        return self._writable and self._size() - self._table_bytes < self._max_bytes
+
+    def put(self, number: int, record: bytes) -> None:
+        """Does nothing if it does not fit."""
+        try:
+            start = self._reserve(len(record))
+            if start is not None and os.pwrite(self._file.number, record, start) == len(record):
+                entry = _ENTRY.pack(start, len(record), 0 if self.path is None else zlib.crc32(record, number))
+                os.pwrite(self._file.number, entry, number * _ENTRY.size)
+        except OSError as error:
+            if self._writable:
+                self._writable = False
+                message = "The cache in %s takes no more: %s. The rest is made again in each epoch."
+                logging.getLogger("stoker").warning(message, self.path or "memory", error.strerror)
+
+    def _reserve(self, size: int) -> int | None:
+        with _GROWING:
+            os.lseek(self._file.number, 0, os.SEEK_SET)
+            os.lockf(self._file.number, os.F_LOCK, 0)
+            try:
+                start = self._size()
+                if start + size - self._table_bytes > self._max_bytes:
+                    return None
+                os.ftruncate(self._file.number, start + size)
+                return start
+            finally:
+                os.lockf(self._file.number, os.F_ULOCK, 0)
+
+    def contents(self) -> tuple[int, int]:
+        """How many records it holds, and their bytes."""
+        table = os.pread(self._file.number, self._table_bytes, 0).ljust(self._table_bytes, b"\0")
+        sizes = np.frombuffer(table, "<u8")[1::3]
+        return int(np.count_nonzero(sizes)), int(sizes.sum())

@@ -1,0 +1,12 @@
+"""A drop-in for `torch.utils.data.DataLoader`."""
+
+from stoker.errors import MissingExtraError
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise MissingExtraError.of("stoker.torch", "PyTorch", "train") from error
+
+from stoker.torch.loader import DataLoader
+
+__all__ = ["DataLoader"]

@@ -1,0 +1,118 @@
+"""Recognise torch's and torchvision's own data sets, whose samples can be made without calling them."""
+
+import os
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from stoker.data.order import length_of
+from stoker.data.recipe import Joined, Map, Recipe, Select
+from stoker.data.sources import Columns
+from stoker.formats.image import Decoding, EncodedImages
+from stoker.kernels.randomness import Indices
+from stoker.storage.files import printable, read_bytes
+from stoker.torch.transforms import Translation, Unknown, own_name, translate
+
+_MNISTS = "MNIST", "FashionMNIST", "KMNIST", "EMNIST"
+
+
+class _FolderImages(EncodedImages):
+    decoding = Decoding("RGB", exif=False, scale_deep=False)
+
+    def __init__(self, samples: list[tuple[str, int]]) -> None:
+        self._samples = samples
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def encoded(self, index: int) -> bytes:
+        return read_bytes(os.fsencode(self._samples[index][0]))
+
+    def name(self, index: int) -> str:
+        return printable(self._samples[index][0])
+
+
+def as_indices(values: Any, length: int) -> Indices | None:
+    """None unless they are whole numbers in range."""
+    try:
+        indices = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
+        return None
+    return indices.astype(np.int64, copy=False) if indices.min() >= 0 and indices.max() < length else None
+
+
+def _selected(subset: Subset[Any], length: int) -> Indices:
+    if (indices := as_indices(subset.indices, length)) is None:
+        raise Unknown("a Subset's indices are not all whole numbers in range")
+    return indices
+
+
+def tensors_of(dataset: Any) -> tuple[tuple[torch.Tensor, ...], Indices | None] | None:
+    """A TensorDataset's tensors, and the rows that any Subsets around it select."""
+    if type(dataset) is Subset and (inner := tensors_of(dataset.dataset)):
+        tensors, rows = inner
+        chosen = _selected(dataset, len(tensors[0] if rows is None else rows))
+        return tensors, chosen if rows is None else rows[chosen]
+    if type(dataset) is not TensorDataset or not dataset.tensors:
+        return None
+    if not all(type(each) is torch.Tensor and each.layout == torch.strided for each in dataset.tensors):
+        raise Unknown("not all of its tensors are plain and dense")
+    return tuple(dataset.tensors), None
+
+
+def recipe_of(dataset: Any) -> tuple[Recipe, Translation]:
+    """It reads the data set as it is now. The translation says in which form its images end."""
+    if type(dataset) is Subset:
+        recipe, ending = recipe_of(dataset.dataset)
+        return recipe.then(Select(_selected(dataset, length_of(recipe)))), ending
+    if type(dataset) is ConcatDataset:
+        recipes, endings = zip(*map(recipe_of, dataset.datasets), strict=True)
+        if len({ending[1:] for ending in endings}) > 1:
+            raise Unknown("the parts of a ConcatDataset end in different types")
+        if np.cumsum(list(map(length_of, recipes))).tolist() != dataset.cumulative_sizes:
+            raise Unknown("a part of a ConcatDataset has changed its length")
+        return Recipe(Joined(recipes, None)), endings[0]
+    recipe = Recipe(_columns(dataset))
+    if dataset.target_transform is not None:
+        raise Unknown("it has a target_transform")
+    translation = translate(dataset.transform)
+    for operator in translation.operators:
+        recipe = recipe.then(Map(operator, True, recipe.next_salt()))
+    return recipe, translation
+
+
+def _columns(dataset: Any) -> Columns:
+    name = own_name(dataset, "torchvision.datasets")
+    if name == "ImageFolder":
+        folder = sys.modules["torchvision.datasets.folder"]
+        by_default = dataset.loader is folder.default_loader and sys.modules["torchvision"].get_image_backend() == "PIL"
+        if not (by_default or dataset.loader is folder.pil_loader):
+            raise Unknown("it has a loader of its own")
+        images = _FolderImages(dataset.samples)
+        return Columns({"image": images, "label": _labels([label for _, label in dataset.samples])}, None, images.name)
+    if name in ("CIFAR10", "CIFAR100") and isinstance(dataset.data, np.ndarray) and dataset.data.ndim == 4:
+        # torchvision keeps a transposed view. Replacing it, instead of holding a copy, keeps later edits visible.
+        pixels = dataset.data = np.ascontiguousarray(dataset.data)
+    elif name in _MNISTS and isinstance(dataset.data, torch.Tensor) and dataset.data.ndim == 3:
+        pixels = np.ascontiguousarray(dataset.data.numpy())[..., None]
+    else:
+        raise Unknown(f"{type(dataset).__name__} is not a class that Stoker knows")
+    labels = _labels(dataset.targets)
+    if pixels.dtype != np.uint8 or pixels.shape[3] not in (1, 3) or len(labels) != len(pixels):
+        raise Unknown(f"its {name} no longer holds uint8 images with a label each")
+    return Columns({"image": pixels, "label": labels})
+
+
+def _labels(values: Any) -> Indices:
+    try:
+        labels = np.asarray(values)
+    except ValueError:
+        labels = np.empty((0, 0))
+    if labels.ndim != 1 or labels.dtype != np.int64:
+        raise Unknown("its labels are not plain whole numbers")
+    return labels

@@ -1,0 +1,216 @@
+"""The indices of an epoch, drawn exactly as torch draws them, and the state from which they can be drawn again.
+
+`docs/stored-formats.md` describes the state.
+"""
+
+import base64
+import contextlib
+import copy
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from stoker.data.draws import ALL, Generator, generators, of_torch
+from stoker.errors import UsageError
+from stoker.host.launcher import launched_rank
+
+VERSION = 1
+_DRAW_AT_THE_START = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    data.DistributedSampler,
+)
+
+
+@dataclass
+class Progress:
+    """What a loader carries from one epoch to the next."""
+
+    epochs: int = 0  # begun
+    base_seed: int | None = None
+    resuming: dict[str, Any] | None = None  # a loaded state, until the next epoch begins
+    # After resuming in a script that has not restored torch's generator, the order goes on from this instead.
+    stand_in: bytes | None = None
+
+
+def sampler_of(loader: Any) -> Any:
+    outer = loader._index_sampler
+    return outer.sampler if type(outer) is data.BatchSampler else outer
+
+
+def has_users_sampler(loader: Any) -> bool:
+    return type(sampler_of(loader)) not in _DRAW_AT_THE_START
+
+
+def _generators_of(loader: Any) -> dict[str, Generator]:
+    own = {"loader": loader.generator, "sampler": getattr(sampler_of(loader), "generator", None)}
+    return generators() | {name: of_torch(each) for name, each in own.items() if isinstance(each, torch.Generator)}
+
+
+class EpochOrder:
+    """torch draws at two moments: when the iterator is made, and when the first index is asked for."""
+
+    def __init__(self, loader: Any, progress: Progress) -> None:
+        self.delivered = self.drawn = 0
+        self._progress, self._generators = progress, _generators_of(loader)
+        self._waiting: deque[Any] = deque()
+        self._states: list[dict[str, Any]] = []
+        self._checksum: int | None = None
+        sampler, saved = sampler_of(loader), self._take_up(progress.resuming)
+        self._saved, progress.resuming = saved, None
+        if saved and saved["sampler_epoch"] is not None:
+            sampler.set_epoch(saved["sampler_epoch"])
+        if saved and saved["sampler_state"] is not None:
+            sampler.load_state_dict(saved["sampler_state"])
+        epoch = getattr(sampler, "epoch", None) if hasattr(sampler, "set_epoch") else None
+        stateful = hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict")
+        self._sampler = {
+            "sampler_epoch": epoch,
+            "sampler_state": copy.deepcopy(sampler.state_dict()) if stateful else None,
+        }
+        self.to_skip: int = saved["delivered"] if saved else 0
+        progress.epochs += not saved
+        lasting = loader.persistent_workers
+        self.number = progress.epochs if lasting else 0  # sets apart the epochs that share a base seed
+        with self._drawing():
+            self._indices: Iterator[Any] = iter(loader._index_sampler)
+            if not lasting or progress.epochs == 1:
+                progress.base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+                if loader.num_workers > 0:
+                    self._indices = iter(loader._index_sampler)
+        self.base_seed = progress.base_seed or 0
+
+    def _take_up(self, state: dict[str, Any] | None) -> dict[str, Any] | None:
+        """The unfinished epoch of a loaded state, if it has one."""
+        if state is None:
+            return None
+        progress, now = self._progress, _from_json(state["generators"])
+        progress.epochs, progress.base_seed = state["epochs"], state["base_seed"]
+        progress.stand_in = None if now["torch"] == self._generators["torch"].get() else now["torch"]
+        for name in (self._generators.keys() - ALL) & now.keys():
+            self._generators[name].set(now[name])
+        epoch: dict[str, Any] | None = state["epoch"]
+        return epoch
+
+    @contextlib.contextmanager
+    def _drawing(self) -> Iterator[None]:
+        """Note the generators that the block draws from. On resuming, it draws from their saved states."""
+        progress, moment = self._progress, len(self._states)
+        saved = self._saved["drawn_from"][moment : moment + 1] if self._saved else []
+        lent = _from_json(saved[0]) if saved else {} if progress.stand_in is None else {"torch": progress.stand_in}
+        lent = {name: state for name, state in lent.items() if name in self._generators}
+        owed = {name: self._generators[name].get() for name in lent.keys() & ALL}
+        for name, state in lent.items():
+            self._generators[name].set(state)
+        before = {name: (each.get(), each.snapshot()) for name, each in self._generators.items()}
+        try:
+            yield
+            self._states.append(
+                {name: state for name, (state, was) in before.items() if self._generators[name].snapshot() != was}
+            )
+            if progress.stand_in is not None and not saved:
+                progress.stand_in = self._generators["torch"].get()
+        finally:
+            for name, state in owed.items():
+                self._generators[name].set(state)
+
+    def draw_up_to(self, count: int) -> None:
+        """Ask the sampler until it has given this many batches, or has ended."""
+        if len(self._states) == 1 and count:
+            with self._drawing():
+                self._waiting += islice(self._indices, max(1, self.to_skip))
+            self.drawn = len(self._waiting)
+            self._checksum = zlib.crc32(repr(self._waiting[0]).encode()) if self._waiting else None
+            self._check_replay()
+        if count > self.drawn:
+            before = len(self._waiting)
+            self._waiting += islice(self._indices, count - self.drawn)
+            self.drawn += len(self._waiting) - before
+
+    def _check_replay(self) -> None:
+        saved = self._saved
+        if saved and saved["delivered"] and saved["rank"] == launched_rank()[0] and saved["checksum"] != self._checksum:
+            raise UsageError(
+                "The sampler does not give the order that it gave when this state was saved. Build the loader as it "
+                "was; a sampler with a generator of its own needs state_dict and load_state_dict."
+            )
+
+    def __iter__(self) -> Iterator[Any]:
+        """Every batch of the epoch, those before a resumed position too."""
+        while True:
+            if not self._waiting:
+                self.draw_up_to(self.drawn + 1)
+            if not self._waiting:
+                return
+            yield self._waiting.popleft()
+
+    def position(self) -> dict[str, Any]:
+        if self._saved and self.delivered <= self.to_skip:
+            return copy.deepcopy(self._saved)
+        where = {"delivered": self.delivered, "checksum": self._checksum, "rank": launched_rank()[0]}
+        return {**where, **copy.deepcopy(self._sampler), "drawn_from": list(map(_to_json, self._states))}
+
+
+def state_of(loader: Any, progress: Progress, order: EpochOrder | None) -> dict[str, Any]:
+    if progress.resuming is not None:
+        return copy.deepcopy(progress.resuming)
+    now = {name: each.get() for name, each in _generators_of(loader).items() if name == "torch" or name not in ALL}
+    return {
+        "version": VERSION,
+        "kind": "torch",
+        "batches": _length(loader),
+        "epochs": progress.epochs,
+        "base_seed": progress.base_seed,
+        "generators": _to_json(now | {"torch": progress.stand_in or now["torch"]}),
+        "epoch": order.position() if order else None,
+    }
+
+
+def checked(state: Any, loader: Any) -> dict[str, Any]:
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > VERSION:
+        raise UsageError(f"This loader state has version {version}, from a later Stoker. Upgrade to load it.")
+    if version != VERSION or not state.keys() >= {"kind", "batches", "epochs", "base_seed", "generators", "epoch"}:
+        raise UsageError(f"This is not what DataLoader.state_dict() returns: {state!r:.200}. Pass that, unchanged.")
+    if state["epoch"] is not None and state["batches"] != _length(loader):
+        raise UsageError(
+            f"This state was saved in an epoch of {state['batches']} batches, and this loader has {_length(loader)}. "
+            "Use the same data, batch size and number of ranks, or start without the state."
+        )
+    return copy.deepcopy(dict(state))
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader._index_sampler)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _to_json(each) for name, each in value.items()}
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
+    return (
+        value.tolist()
+        if isinstance(value, np.ndarray)
+        else list(map(_to_json, value))
+        if isinstance(value, tuple)
+        else value
+    )
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return base64.b64decode(value["base64"]) if "base64" in value else {k: _from_json(v) for k, v in value.items()}
+    return tuple(map(_from_json, value)) if isinstance(value, list) else value

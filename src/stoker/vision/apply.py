@@ -1,0 +1,121 @@
+"""`Apply`: another library's transform as a step."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from stoker.errors import UsageError
+from stoker.vision.fusion import as_image, tied_to_pixels
+
+_RANDOM = r"Rand|Jitter|Augment|AugMix|Elastic|GaussianNoise"
+_GEOMETRIC = (
+    r"Crop|Flip|Size|Resize|Rotat|Affine|Perspective|Pad|Elastic|Zoom|Scale|Augment|AugMix|Transpose|Distort|D4"
+)
+_TO_TENSOR = {"ToTensor", "PILToTensor", "ToImage"}
+_NEED_TENSORS = {"Normalize", "ToDtype", "ConvertImageDtype", "RandomErasing", "GaussianNoise", "ToPILImage"}
+_FIXED_ALBUMENTATIONS = r"Compose|Resize|CenterCrop|Crop|Normalize|\w+MaxSize|ToTensorV2|ToFloat|ToGray|ToRGB|\w+Flip"
+
+
+def _members(transform: Any) -> Iterator[Any]:
+    """The transform and all inside it, in order."""
+    yield transform
+    inner = getattr(transform, "transforms", None)
+    for each in inner if np.iterable(inner) else ():
+        yield from _members(each)
+
+
+def _comes_from(package: str, transform: Any) -> bool:
+    return any(kind.__module__.startswith(package) for kind in type(transform).__mro__)
+
+
+class Apply:
+    """Run a torchvision or Albumentations transform, or a function of a Pillow image, on a sample's "image".
+
+    Its random draws are reproducible. The result is uint8 H x W x C or float32 C x H x W, so operators can
+    follow. A "mask" moves with the image under torchvision's v2 and Albumentations, which also takes "masks",
+    "bboxes" and "keypoints". It is Python, so it is slower than the operator of the same name.
+    """
+
+    def __new__(cls, transform: Any = None) -> Self:
+        members = list(_members(transform))
+        fixed = all(re.fullmatch(_FIXED_ALBUMENTATIONS, type(m).__name__) and getattr(m, "p", 1) == 1 for m in members)
+        seeded = cls is Apply and hasattr(transform, "set_random_seed") and not fixed
+        return super().__new__(_Seeded if seeded else cls)  # type: ignore[return-value]
+
+    def __init__(self, transform: Any) -> None:
+        if not callable(transform) or isinstance(transform, type):
+            raise UsageError(f"Apply takes one transform, such as Compose([...]), not {transform!r}.")
+        self._transform, self.__name__ = transform, f"Apply({getattr(transform, '__name__', type(transform).__name__)})"
+        names = [type(each).__name__ for each in _members(transform)]
+        self._is_albumentations = _comes_from("albumentations", transform)
+        self._draws = any(re.search(_RANDOM, name) for name in names)
+        self._moves_pixels = any(re.search(_GEOMETRIC, name) for name in names)
+        first = next((name for name in names if name in _TO_TENSOR | _NEED_TENSORS), None)
+        self._wants_tensor = first in _NEED_TENSORS
+
+    def __call__(self, sample: Any) -> dict[str, Any]:
+        if not isinstance(sample, Mapping) or "image" not in sample:
+            raise UsageError(
+                f'{self.__name__} acts on a sample\'s "image", but this is a {type(sample).__name__} without one. Make '
+                'it such a dict first, as with .map(lambda s: {"image": s[0], "label": s[1]}).'
+            )
+        image = as_image(sample["image"])
+        if image.ndim != 3:
+            raise UsageError(f"{self.__name__} takes one image at a time. Put it before batch.")
+        run = self._with_albumentations if self._is_albumentations else self._with_torchvision
+        changed = run(image, sample)
+        if self._moves_pixels and (
+            field := tied_to_pixels({k: v for k, v in sample.items() if k == "image" or k not in changed})
+        ):
+            raise UsageError(
+                f"{self.__name__} would move the image but not its {field!r}. "
+                "Move both in a function of your own, or drop the field first."
+            )
+        return {**sample, **changed}
+
+    def _with_albumentations(self, image: Any, sample: Mapping[str, Any]) -> dict[str, Any]:
+        processors = getattr(self._transform, "processors", {})
+        labels = (field for each in processors.values() for field in each.params.label_fields or ())
+        names = "mask", "masks", *processors, *labels, *getattr(self._transform, "_additional_targets", ())
+        given = {name: sample[name] for name in names if name in sample}
+        result = self._transform(image=image if image.dtype == np.uint8 else image.transpose(1, 2, 0), **given)
+        pixels = result["image"]
+        if isinstance(pixels, np.ndarray) and pixels.dtype.kind == "f" and pixels.ndim == 3:
+            pixels = pixels.transpose(2, 0, 1)
+        return {**{name: result[name] for name in given}, "image": _as_ours(pixels)}
+
+    def _with_torchvision(self, image: Any, sample: Mapping[str, Any]) -> dict[str, Any]:
+        if image.dtype == np.uint8 and not self._wants_tensor:
+            given: Any = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+        else:
+            import torch
+
+            given = torch.tensor(image.transpose(2, 0, 1) if image.dtype == np.uint8 else image)
+        if "mask" in sample and _comes_from("torchvision.transforms.v2", self._transform):
+            kinds = sys.modules["torchvision.tv_tensors"]
+            given = given if isinstance(given, Image.Image) else kinds.Image(given)
+            pixels, mask = self._transform(given, kinds.Mask(np.array(sample["mask"])))
+            return {"image": _as_ours(pixels), "mask": np.asarray(mask)}
+        return {"image": _as_ours(self._transform(given))}
+
+    def __repr__(self) -> str:
+        return f"Apply({self._transform!r})"
+
+
+class _Seeded(Apply):
+    """For Albumentations, which has generators of its own."""
+
+    def __call__(self, sample: Any, rng: np.random.Generator) -> dict[str, Any]:  # type: ignore[override]
+        self._transform.set_random_seed(int(rng.integers(1 << 32)))
+        return super().__call__(sample)
+
+
+def _as_ours(pixels: Any) -> Any:
+    if hasattr(pixels, "detach"):  # a tensor has its channels first, whatever its type
+        pixels = np.asarray(pixels.detach())
+        pixels = np.moveaxis(pixels, 0, -1) if pixels.dtype == np.uint8 and pixels.ndim == 3 else pixels
+    return as_image(pixels)
