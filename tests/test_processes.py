@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -161,7 +162,7 @@ def test_an_exception_comes_with_its_sample_and_traceback(make):
         delivered.extend(stoker.Loader(numbers(40).map(deep_inside).batch(4), **IN_PROCESSES))
     assert flat(delivered) == list(range(12))
     assert type(caught.value.__cause__) is make.func
-    assert "raise make()" in "".join(traceback.format_exception(caught.value))
+    assert re.search(r'test_processes.py", line \d+, in deep_inside', "".join(traceback.format_exception(caught.value)))
 
 
 def test_bad_samples_are_skipped_as_on_threads():

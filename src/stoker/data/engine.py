@@ -17,7 +17,7 @@ from stoker.data.memory import Buffer, Pool, aligned_buffer
 from stoker.data.prefetch import Prefetcher
 from stoker.data.tuner import SERIAL, Kind, Setting, Tuner, Window
 from stoker.data.workers import TAKING_TURNS, Job, Workers
-from stoker.host.cores import available_cores
+from stoker.host.cores import available_cores, idle_seconds
 from stoker.host.memory import spare_memory
 from stoker.record.types import LoaderTimes
 
@@ -56,7 +56,8 @@ class Engine:
         self.if_drawing: set[Kind] = set()  # further kinds, for code that cannot run ahead on threads
         self.in_use, self.depth = first, 0
         self.cargo: Any = None
-        self.window, self.largest = Window(), 0
+        self.window, self.largest, self.idle = Window(), 0, idle_seconds()
+        self.unsettled = 0  # deliveries to come that say nothing of the present setting
         self._memory: int | None = None
         self._processes: Processes | None = None
         self._process = os.getpid()
@@ -80,6 +81,10 @@ class Engine:
             self._processes = Processes(self.draws, Pool(self.allocate), self.skip, optional, self.memory)
             self._process, self._on_drop = os.getpid(), weakref.finalize(self, self._processes.close, linger=True)
         return self._processes
+
+    def limit_processes(self) -> None:
+        """A worker holds two batches of its own, and two more wait here."""
+        self.tuner.limit_processes(self.memory // (4 * self.largest + self.processes.private_bytes()))
 
     def rule_out_processes(self) -> None:
         problem = self.processes.problem
@@ -128,7 +133,6 @@ class Running:
         self.stop = weakref.finalize(self, _stop, self.batches, pool)
         self._arranged: tuple[Any, ...] | None = None  # None until the wanted setting is in use
         self._loaded = False
-        self._unsettled = 0  # deliveries that were begun under an earlier setting
         self._left: tuple[float, float, float] | None = None  # the clocks as the loop was last given a batch
         self._totals = self._ledger_totals()
 
@@ -204,6 +208,7 @@ class Running:
             with self.workers.users_code:
                 processes.load(engine.cargo, self._restart)
             self._loaded = True
+            engine.limit_processes()
         count = engine.tuner.setting.count
         processes.resize(count)
         ready = processes.ready()
@@ -240,11 +245,13 @@ class Running:
         if not engine.tuner.kinds:
             return
         engine.tuner.pass_time(elapsed, waited)
-        if left is None or self._arranged is None or self._unsettled:  # nothing can hurry an epoch's first batch
+        if left is None or self._arranged is None or engine.unsettled:  # nothing can hurry an epoch's first batch
             if left is not None and self._arranged is None:
-                self._unsettled = len(self.batches) + 1
+                self._unsettle()
             else:
-                self._unsettled = max(0, self._unsettled - 1)
+                engine.unsettled = max(0, engine.unsettled - 1)
+            if not (engine.unsettled or window.steps):
+                engine.idle = idle_seconds()
             self._totals, self.batches.ran_dry = self._ledger_totals(), False
             return
         window.steps += 1
@@ -255,7 +262,10 @@ class Running:
         window.other_cpu_in_steps += asked[2] - left[2] - (asked[1] - left[1])
         window.other_cpu_in_waits += now[2] - asked[2] - (now[1] - asked[1])
         window.cpu += now[2] - left[2]
-        if window.seconds > _WINDOW_S and window.steps >= self._window_steps():
+        if (
+            window.seconds > _WINDOW_S * (1 + (engine.in_use.kind == "processes"))
+            and window.steps >= self._window_steps()
+        ):
             self._close_window()
 
     def _window_steps(self) -> int:
@@ -283,18 +293,26 @@ class Running:
         engine, tuner = self.engine, self.engine.tuner
         window, engine.window, before = engine.window, Window(), tuner.setting
         window.ran_dry, self.batches.ran_dry = self.batches.ran_dry, False
+        (idle, age), (idle_before, age_before) = (counted := idle_seconds()), engine.idle
+        engine.idle, window.idle_cores = (
+            counted,
+            (idle - idle_before) / (age - age_before) if age > age_before else math.inf,
+        )
         window.in_lockstep = bool(engine.draws.used) and before.kind != "processes"
         tuner.kinds |= engine.if_drawing if engine.draws.used else set()
         if before.kind == "processes":
             window.cpu += window.work_cpu
-        if "processes" in tuner.kinds and window.wait_share > 0.02:
-            # A worker holds two batches of its own, and two more wait here.
-            each = 4 * engine.largest + (engine.processes.private_bytes() if before.kind == "processes" else 0)
-            tuner.limit_processes(engine.memory // max(each, 1))
+        if before.kind == "processes" and window.wait_share > 0.02:
+            engine.limit_processes()
         tuner.observe(window)
         if tuner.setting != before:
             self._loaded &= before.kind == "processes"
-            self._unsettled = len(self.batches) + 1
+            self._unsettle()
+
+    def _unsettle(self) -> None:
+        """A new process is slow at its first batch."""
+        kind, count = self.engine.tuner.setting
+        self.engine.unsettled = len(self.batches) + 1 + count * (kind == "processes")
 
 
 def _clocks() -> tuple[float, float, float]:

@@ -69,7 +69,7 @@ class Prefetcher(Generic[T]):
 
     def get(self, deadline: float | None = None) -> T | None:
         """None, too, once the jobs have run out."""
-        if not (self.workers.count or self._held or self._feeding):
+        if not (self.depth or self.workers.count or self._drawing or self._held):
             job = next(self._jobs, None)
             return None if job is None else self.workers.wait(job)
         self.top_up()

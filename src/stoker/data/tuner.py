@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Kind = Literal["serial", "threads", "processes"]
-_MOST = {"serial": 0, "threads": 256, "processes": 64}
+_MOST = {"serial": 0, "threads": 256, "processes": 128}
 _WAITING, _FED = 0.02, 0.01  # shares of the loop's time
-_HEADROOM = 1.4
+_HEADROOM, _WORTHWHILE = 1.4, 1.05
 _WORTH_PROCESSES_S = 0.3  # of waiting, since starting them takes seconds of one core
 _HANDOVER_S = 0.0005  # of CPU time for each batch, roughly
 _FIRST_RETRY_S = {"serial": 8.0, "threads": 4.0, "processes": 20.0}
 _MOST_STRETCH, _MOST_DECISIONS = 16, 40
+_BOLDEST = 32  # processes to begin with, before one has shown how much memory it takes
 
 
 class Setting(NamedTuple):
@@ -33,7 +34,7 @@ SERIAL = Setting("serial", 0)
 
 @dataclass
 class Window:
-    """A stretch of the training loop under one setting. All but `steps` and `samples` are seconds."""
+    """A stretch of the training loop under one setting. Times are seconds."""
 
     steps: int = 0
     samples: int = 0
@@ -46,6 +47,7 @@ class Window:
     work: float = 0.0
     work_cpu: float = 0.0
     turns: float = 0.0  # in users' code that runs one call at a time
+    idle_cores: float = math.inf  # of the machine, which other programs use too
     ran_dry: bool = False
     in_lockstep: bool = False  # the workers may not run while the loop does
 
@@ -60,6 +62,14 @@ class Window:
     @property
     def wait_share(self) -> float:
         return self.waited / self.seconds
+
+    @property
+    def one_at_a_time(self) -> bool:
+        return self.turns > 0.6 * self.seconds or self.turns > 0.8 * self.work > 0
+
+    @property
+    def uses_one_core(self) -> bool:
+        return 0.75 < self.cpu / self.seconds < 1.3
 
     @property
     def loop_holds_gil(self) -> bool:
@@ -103,6 +113,9 @@ class Tuner:
 
     def limit_processes(self, fitting_memory: int) -> None:
         self._most_processes = max(1, min(fitting_memory, max(_MOST["processes"], self._cores)))
+        if self.setting.kind == "processes" and self.setting.count > self._most_processes and not self.fixed_count:
+            self.setting = Setting("processes", self._most_processes)
+            self.say(f"{self.setting}, since no more fit in memory.")
 
     def pass_time(self, seconds: float, waited: float) -> None:
         self._now, self._waited = self._now + seconds, self._waited + waited
@@ -119,7 +132,7 @@ class Tuner:
     def _conclude(self, trial: _Trial, window: Window) -> bool:
         """Whether the trial's setting stays."""
         self._trial, tried, gain = None, self.setting, window.rate / trial.rate
-        kept = gain > (1.0 if tried == SERIAL else 1.07) or (window.wait_share < _WAITING and gain > 0.97)
+        kept = gain > _WORTHWHILE or (window.wait_share < _WAITING and gain > 0.97)
         rates = f"{window.rate:,.0f} samples/s against {trial.rate:,.0f}"
         if kept:
             self.say(f"kept that, at {rates}.")
@@ -153,45 +166,55 @@ class Tuner:
 
     def _remedies(self, window: Window) -> Iterator[tuple[Setting, str]]:
         kind, count = self.setting
-        cores_used, busy = window.cpu / window.seconds, window.work / window.seconds
-        cores_spare = self._cores - cores_used > min(0.25 * self._cores, 0.5)
+        used = window.cpu / window.seconds
+        spare = min(self._cores - used, window.idle_cores)
+        has_room = spare > min(0.2 * self._cores, 0.5)
         wanted = math.ceil(_HEADROOM * window.work / max(window.in_steps, 1e-9))
-        tiny = window.work_cpu < 4 * _HANDOVER_S * window.steps
-        one_at_a_time = window.turns > 0.6 * window.seconds
-        one_core = 0.75 < cores_used < 1.3
+        each, on_cpu = window.work / window.steps, min(1.0, window.work_cpu / max(window.work, 1e-9))
+        few_threads = kind == "threads" and count <= self._cores
 
-        if kind == "threads" and tiny and cores_used > 0.75 and window.work_cpu > 0.2 * window.work / count:
+        if few_threads and window.work_cpu < 2 * _HANDOVER_S * window.steps and on_cpu > 0.2 / count:
             yield SERIAL, "a batch is so little work that handing it over may cost more"
-        no_threads = "threads" not in self.kinds
-        if kind != "processes" and (cores_spare or no_threads) and self._waited > _WORTH_PROCESSES_S:
-            reason = (
-                "it holds the GIL, which stops the threads"
-                if kind == "threads" and window.loop_holds_gil
-                else "your code draws from global generators, so it cannot run beside the loop"
-                if window.in_lockstep
-                else "your code can run beside it only there"
-                if no_threads
-                else "your code runs one call at a time"
-                if one_at_a_time
-                else "the work holds the GIL, so it uses one core"
-                if one_core and (kind == "serial" or count > 1)
-                else ""
+        if "processes" in self.kinds and each > 2 * _HANDOVER_S and (reason := self._why_processes(window, has_room)):
+            if self._waited < _WORTH_PROCESSES_S:
+                return
+            sleeps = on_cpu < 0.25 / max(count, 1) or (window.one_at_a_time and on_cpu < 0.25)
+            fitting = (
+                min(0.5 / max(on_cpu, 1e-9), max(1, _BOLDEST / self._cores))
+                if sleeps and not window.loop_holds_gil
+                else 1
             )
-            if reason and window.work > 2 * _HANDOVER_S * window.steps:
-                first = max(1, min(wanted, max(self._cores, 2), self._most_processes))
-                yield Setting("processes", first), reason
+            first = min(wanted, max(2, int(self._cores * fitting)), self._most_processes)
+            yield Setting("processes", max(1, first)), reason
         if kind == "serial":
-            if window.work > _HANDOVER_S * window.steps / 2:
+            if each > _HANDOVER_S / 2:
                 yield Setting("threads", max(1, min(wanted, self._cores))), "threads could work beside it"
             return
-        if busy > 0.7 * count and not (one_at_a_time and kind == "threads") and (cores_spare or count < self._cores):
+        busy = window.work > 0.7 * count * window.seconds and not (window.one_at_a_time and kind == "threads")
+        if busy and (has_room or count < self._cores):
             most = self._most_processes if kind == "processes" else self._most_threads
-            fitting = max(self._cores, count * min(4.0, self._cores / max(cores_used, 1e-9)))
-            more = min(most, max(count + 1, min(wanted, math.ceil(fitting))))
-            on_cpu = min(1.0, window.work_cpu / max(window.work, 1e-9))
+            filling = max(self._cores, count * min(4.0, 1 + spare / max(used, 1e-9)))
+            more = min(most, max(count + 1, min(wanted, math.ceil(filling))))
             yield Setting(kind, max(more, count)), f"the workers were busy, {on_cpu:.0%} of it on the CPU"
-        if kind == "threads" and one_core:
+        if few_threads and window.uses_one_core and window.work_cpu > 0.5 * window.cpu and on_cpu < 0.7:
             yield SERIAL, "the threads add no core"
+
+    def _why_processes(self, window: Window, has_room: bool) -> str:
+        kind, count = self.setting
+        if kind == "serial" and "threads" not in self.kinds:
+            return "your code can run beside it only there"
+        if kind == "threads" and window.loop_holds_gil and count <= self._cores:
+            return "it holds the GIL, which stops the threads"
+        if kind == "processes" or not has_room:
+            return ""
+        if window.in_lockstep:
+            return "your code draws from global generators, so it cannot run beside the loop"
+        if window.one_at_a_time:
+            return "your code runs one call at a time"
+        # Threads that were added because the work waits are no sign of the GIL.
+        if window.uses_one_core and (kind == "serial" or 1 < count <= self._cores):
+            return "the work holds the GIL, so it uses one core"
+        return ""
 
     def _give_back(self, window: Window) -> None:
         busy = window.work / window.seconds

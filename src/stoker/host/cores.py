@@ -1,8 +1,10 @@
 """How many cores this process may really use."""
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from stoker.host.launcher import ranks_on_host
@@ -54,3 +56,15 @@ def _quota_of(group: Path) -> float | None:
         if quota > 0:
             return quota / period
     return None
+
+
+def idle_seconds() -> tuple[float, float]:
+    """Of the cores in the affinity mask, since the machine started: their idle time, and its age."""
+    idle = total = 0
+    with contextlib.suppress(OSError, AttributeError), open("/proc/stat", "rb") as file:
+        allowed = {b"cpu%d" % number for number in os.sched_getaffinity(0)}
+        for name, *ticks in takewhile(lambda words: words[0].startswith(b"cpu"), map(bytes.split, file)):
+            if name in allowed:
+                idle, total = idle + int(ticks[3]) + int(ticks[4]), total + sum(map(int, ticks[:8]))
+        return idle / 100, total / 100 / len(allowed)
+    return 0.0, 0.0

@@ -31,6 +31,22 @@ class ImageFiles(EncodedImages):
         return read_bytes(self.files[index])
 
 
+class ListedImages(EncodedImages):
+    """The files of torchvision's list of (path, label). It lives here so that a worker needs no torch to read it."""
+
+    def __init__(self, samples: list[tuple[str, int]], decoding: Decoding) -> None:
+        self._samples, self.decoding = samples, decoding
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def encoded(self, index: int) -> bytes:
+        return read_bytes(os.fsencode(self._samples[index][0]))
+
+    def name(self, index: int) -> str:
+        return printable(self._samples[index][0])
+
+
 def find_classes(path: Path, decoding: Decoding) -> Collection | None:
     """`class/image` or `split/class/image`."""
     if not path.is_dir():

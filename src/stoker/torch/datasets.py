@@ -1,6 +1,5 @@
 """Recognise torch's and torchvision's own data sets, whose samples can be made without calling them."""
 
-import os
 import sys
 from typing import Any
 
@@ -11,28 +10,12 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from stoker.data.order import length_of
 from stoker.data.recipe import Joined, Map, Recipe, Select
 from stoker.data.sources import Columns
-from stoker.formats.image import Decoding, EncodedImages
+from stoker.formats.image import Decoding
 from stoker.kernels.randomness import Indices
-from stoker.storage.files import printable, read_bytes
+from stoker.sources.folders import ListedImages
 from stoker.torch.transforms import Translation, Unknown, own_name, translate
 
 _MNISTS = "MNIST", "FashionMNIST", "KMNIST", "EMNIST"
-
-
-class _FolderImages(EncodedImages):
-    decoding = Decoding("RGB", exif=False, scale_deep=False)
-
-    def __init__(self, samples: list[tuple[str, int]]) -> None:
-        self._samples = samples
-
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def encoded(self, index: int) -> bytes:
-        return read_bytes(os.fsencode(self._samples[index][0]))
-
-    def name(self, index: int) -> str:
-        return printable(self._samples[index][0])
 
 
 def as_indices(values: Any, length: int) -> Indices | None:
@@ -93,7 +76,7 @@ def _columns(dataset: Any) -> Columns:
         by_default = dataset.loader is folder.default_loader and sys.modules["torchvision"].get_image_backend() == "PIL"
         if not (by_default or dataset.loader is folder.pil_loader):
             raise Unknown("it has a loader of its own")
-        images = _FolderImages(dataset.samples)
+        images = ListedImages(dataset.samples, Decoding("RGB", exif=False, scale_deep=False))
         return Columns({"image": images, "label": _labels([label for _, label in dataset.samples])}, None, images.name)
     if name in ("CIFAR10", "CIFAR100") and isinstance(dataset.data, np.ndarray) and dataset.data.ndim == 4:
         # torchvision keeps a transposed view. Replacing it, instead of holding a copy, keeps later edits visible.

@@ -15,7 +15,6 @@ from stoker.errors import WorkerError
 from stoker.host.launcher import launched_rank
 from stoker.kernels.randomness import derive_key
 from stoker.torch.fetching import AsWritten
-from stoker.torch.in_worker import Cargo
 from stoker.torch.iterables import Streamed
 from stoker.torch.order import EpochOrder, has_users_sampler
 
@@ -39,7 +38,7 @@ class Epoch:
             self._lookahead, order.delivered = deepest, order.to_skip
         convert = _pinning(fetcher.finish) if loader.pin_memory else fetcher.finish
         running = self._running = Running(engine, jobs, convert, feeder=False, deepest=deepest or None)
-        cargo = Cargo(fetcher, loader.dataset, loader.worker_init_fn)
+        cargo = fetcher.cargo(loader.worker_init_fn if loader._initialises_workers or fetcher.is_users else None)
         running.begin_epoch(cargo, restart, note=(count or engine.times.cores, order.base_seed))
         self.finished = False
         if count and isinstance(fetcher, Streamed):

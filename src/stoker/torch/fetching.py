@@ -19,6 +19,7 @@ from stoker.data.workers import Guard, Job, Portable, Task
 from stoker.errors import SampleError
 from stoker.kernels.randomness import Indices, derive_each, derive_key
 from stoker.torch.datasets import as_indices, recipe_of, tensors_of
+from stoker.torch.in_worker import Cargo
 from stoker.torch.transforms import Translation, Unknown
 
 
@@ -55,6 +56,9 @@ class AsWritten:
 
     def finish(self, batch: Any) -> Any:
         return batch
+
+    def cargo(self, initialise: Callable[[int], None] | None) -> Any:
+        return Cargo(self, self._dataset, initialise)
 
     def job(self, indices: Any, key: int, start: int, context: Context) -> Job[Delivery]:
         portable = Portable(partial(self.job, indices, key, start), partial(converted, context.convert))
@@ -130,6 +134,10 @@ class Fused(AsWritten):
     def describe(self) -> str:
         return "The data set and its transforms run on the fused path."
 
+    def cargo(self, initialise: Callable[[int], None] | None) -> Any:
+        """With none of the user's code, workers start seconds sooner, since they import no torch."""
+        return super().cargo(initialise) if initialise or self._batch.collate else self._samples
+
     def finish(self, batch: Any) -> Any:
         if self._batch.collate is not None or not isinstance(batch, dict):
             return batch
@@ -137,7 +145,7 @@ class Fused(AsWritten):
 
     def job(self, indices: Any, key: int, start: int, context: Context) -> Job[Delivery]:
         if (positions := as_indices(indices, self._samples.length)) is None:
-            return super().job(indices, key, start, context)
+            return Job([partial(self._fetch, indices, key, start, context.convert)])
         slots, same = np.arange(len(positions)), np.full(len(positions), key, np.uint64)
         keys = derive_each(same, start + slots)
         found = self._samples.locate(positions, same, slots)

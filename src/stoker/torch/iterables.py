@@ -9,6 +9,7 @@ from stoker.data.batching import Context, Delivery, converted
 from stoker.data.tree import size_in_bytes
 from stoker.data.workers import Job, Task
 from stoker.torch.fetching import reported
+from stoker.torch.in_worker import Cargo
 
 
 class Streamed:
@@ -26,6 +27,9 @@ class Streamed:
 
     def finish(self, batch: Any) -> Any:
         return batch
+
+    def cargo(self, initialise: Callable[[int], None] | None) -> Cargo:
+        return Cargo(self, self._dataset, initialise)
 
     def job(self, epoch: int, context: Context) -> Job[Delivery]:
         return Job([lambda task: converted(context.convert, self._next(epoch, task))])

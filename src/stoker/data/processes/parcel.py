@@ -97,7 +97,7 @@ class Parcel:
             self._pack(cargo, by_value=True)
         except Exception:  # a global that cannot travel may well be made by an import
             self._pack(cargo, by_value=False)
-        self.nbytes = sum(map(len, self._pieces))
+        self.nbytes, self.pickle_bytes = sum(map(len, self._pieces)), len(self._pieces[0])
         self.checksum = functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), self._pieces, self.nbytes)
 
     def _pack(self, cargo: Any, by_value: bool) -> None:

@@ -17,6 +17,7 @@ from stoker.data.workers import WATCH_S, Portable, Task, Unusable
 from stoker.storage.descriptor import Descriptor
 
 _LARGEST_ARENA = 4 << 30
+_BARE_WORKER_BYTES, _UNPICKLED_GROWTH = 30 << 20, 8
 
 
 class Processes:
@@ -101,12 +102,12 @@ class Processes:
                 raise error
 
     def private_bytes(self) -> int:
-        """What one more worker would add."""
-        import psutil
-
-        with contextlib.suppress(psutil.Error, IndexError):
-            return int(psutil.Process(self.children[0].pid).memory_full_info().uss)
-        return 0
+        """What one more worker would add; until one is running, a guess from the size of the pickle."""
+        with contextlib.suppress(StopIteration, OSError):
+            pid = next(child.pid for child in self.children if child.pid)
+            with open(f"/proc/{pid}/smaps_rollup") as file:
+                return 1 + 1024 * sum(int(line.split()[1]) for line in file if line.startswith("Private_Dirty"))
+        return _BARE_WORKER_BYTES + _UNPICKLED_GROWTH * (self._parcel.pickle_bytes if self._parcel else 0)
 
     def run(self, portable: Portable, task: Task) -> Any:
         used = ALL if self._draws.watching else self._draws.used

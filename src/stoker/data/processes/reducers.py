@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import marshal
 import mmap
 import os
 import pickle
@@ -11,6 +12,7 @@ import sys
 import threading
 import traceback
 from importlib import import_module
+from types import CodeType
 from typing import Any, cast
 
 import numpy as np
@@ -39,6 +41,8 @@ def reduce_resource(value: Any) -> Any:
         return _attribute, ("random", "_inst")
     if value is np.random.mtrand._rand:
         return _attribute, ("numpy.random.mtrand", "_rand")
+    if kind is CodeType:  # cloudpickle drops the file's name, which tracebacks and the profiler need
+        return marshal.loads, (marshal.dumps(value, 2),)
     if kind is Reiterable:  # the training process runs it
         return Reiterable, ((), True, value.classes)
     if kind in _LOCKS:
