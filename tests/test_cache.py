@@ -1,5 +1,6 @@
 """`Dataset.cache`."""
 
+import functools
 import os
 import random
 import signal
@@ -11,7 +12,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from support import Lines, class_folders, epoch, flat, numbers, photo, plain, run_script, save
 
 import stoker
@@ -232,3 +233,32 @@ def test_ranks_fill_one_folder_and_one_is_killed(tmp_path):
         rank.communicate()
     assert [rank.returncode for rank in ranks] == [0, 0, -signal.SIGKILL]
     assert len(list((tmp_path / "kept").iterdir())) == 1
+
+
+def test_a_change_in_mid_epoch_does_not_poison_the_folder(tmp_path):
+    def data():
+        return numbers(8).map(lambda _: scale[0]).cache(tmp_path)
+
+    scale = [1]
+    for _ in data():
+        scale[0] = 2
+    scale[0] = 1
+    assert list(data()) == [1] * 8
+
+
+def test_a_file_that_is_opened_once_counts_for_every_sample(tmp_path):
+    def data():
+        read = functools.cache(lambda: (tmp_path / "value").read_text())
+        return numbers(4).map(lambda _: read()).cache(tmp_path / "kept").batch(4)
+
+    for text in ("1", "22"):
+        (tmp_path / "value").write_text(text)
+        assert list(data()) == [[text] * 4]
+
+
+def test_an_image_keeps_its_orientation(tmp_path, folder):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    paths = stoker.source([save(tmp_path / "turned.jpg", photo(4, 8), exif=exif)])
+    data = paths.map(Image.open).cache(folder).map(lambda image: ImageOps.exif_transpose(image).size)
+    assert list(data) == list(data) == [(4, 8)]

@@ -334,3 +334,49 @@ def test_lightning_shards_and_resumes_it_on_two_ranks_as_it_does_torchs(tmp_path
     assert seen["stoker.torch"] == seen["torch.utils.data"]
     first, second = seen["stoker.torch"]
     assert sorted(first[1]["2"] + second[1]["2"]) == list(range(20))
+
+
+def set_note(_):
+    data.get_worker_info().dataset.note = "set"
+
+
+def test_a_new_iterator_in_mid_epoch_keeps_to_initialised_workers():
+    loader = DataLoader(
+        Reporting(), None, num_workers=2, worker_init_fn=set_note, persistent_workers=True, collate_fn=tuple
+    )
+    batches = iter(loader)
+    for _ in range(3):
+        next(batches)
+        batches = iter(loader)
+    assert [note for _, note, _ in batches] == ["set"] * 23
+
+
+def test_worker_init_fn_runs_also_for_a_data_set_that_cannot_be_copied():
+    dataset = Reporting()
+    dataset.handle = (n for n in ())
+    with pytest.warns(UserWarning, match="torch's own loader"):
+        rows = list(DataLoader(dataset, None, num_workers=1, worker_init_fn=set_note, collate_fn=tuple))
+    assert {note for _, note, _ in rows} == {"set"}
+
+
+def test_a_workers_seed_is_new_in_each_epoch():
+    class Seeds(Mixed):
+        def __getitem__(self, n):
+            return data.get_worker_info().seed
+
+    assert epochs(DataLoader, Seeds(), num_workers=1) == epochs(data.DataLoader, Seeds(), num_workers=1)
+
+
+def test_a_module_and_its_functions_share_their_globals(tmp_path):
+    (tmp_path / "settings.py").write_text("TABLE = None\ndef setup(_):\n    global TABLE\n    TABLE = 7")
+    code = """
+        import multiprocessing, accelerate, settings, torch
+        from stoker.torch import DataLoader
+        class Data(torch.utils.data.Dataset):
+            shared = multiprocessing.Manager().dict(add=1)
+            __len__, __getitem__ = lambda _: 1, lambda self, _: settings.TABLE + self.shared["add"]
+        accelerate.data_loader.DataLoader = DataLoader
+        loader = accelerate.Accelerator().prepare(DataLoader(Data(), num_workers=1, worker_init_fn=settings.setup))
+        print([int(batch) for batch in loader], "1 worker process" in loader.explain())
+    """
+    assert run_script(tmp_path, code).stdout == "[8] True\n"

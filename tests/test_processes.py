@@ -244,7 +244,8 @@ def test_a_script_needs_no_guard_is_not_forked_and_leaves_nothing(tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_ending_the_trainer_leaves_no_process_or_shared_memory(how):
     code = """
-        import json, os, time, numpy, stoker
+        import json, os, signal, time, numpy, stoker
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
         data = stoker.source(range(99)).map(lambda n: time.sleep(600 * (n > 0)) or numpy.zeros(10**6))
         for batch in stoker.Loader(data, workers=2, processes=True):
             print(json.dumps(os.listdir("/dev/shm")), flush=True)
@@ -256,3 +257,34 @@ def test_ending_the_trainer_leaves_no_process_or_shared_memory(how):
         family = descendants(trainer.pid)
         trainer.send_signal(how)
     assert eventually(lambda: not any(each.is_running() and each.status() != "zombie" for each in family))
+
+
+def test_a_change_between_epochs_discards_what_was_prefetched():
+    scale = [1]
+    with stoker.Loader(numbers(2).map(lambda _: scale[0]), workers=3, processes=True) as loader:
+        for scale[0] in range(4):
+            assert list(loader) == scale * 2
+
+
+def test_a_module_imported_inside_a_function_is_as_the_script_left_it(tmp_path):
+    (tmp_path / "settings.py").write_text("SCALE = 1")
+    code = """
+        import settings, stoker
+        def scale(_):
+            from settings import SCALE
+            return SCALE
+        settings.SCALE = 10
+        print(list(stoker.Loader(stoker.source([0]).map(scale), processes=True)))
+        settings.log = open("log", "w")
+        print(list(stoker.Loader(stoker.source([0]).map(lambda _: settings.SCALE), processes=True)))
+    """
+    done = run_script(tmp_path, code)
+    assert done.stdout == "[10]\n[1]\n"
+    assert "import your modules afresh" in done.stderr
+
+
+def test_the_hashes_of_text_do_not_show(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    names = set("abcdefghijklmnop")
+    assert epoch(numbers(1).map(lambda _: "".join(names)), **IN_PROCESSES) == ["".join(names)]
+    assert epoch(numbers(1).map(lambda _: hash("a")), **IN_PROCESSES) == [hash("a")]

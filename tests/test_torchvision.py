@@ -197,3 +197,8 @@ def test_apply_moves_masks_or_refuses_them():
         list(samples.map(vision.Apply(transforms.RandomCrop(9))))
     fixed = samples.map(vision.Apply(albumentations.Compose([albumentations.Normalize(MEAN, STD)]))).cache()
     np.testing.assert_allclose(fixed[0]["image"], samples.map(vision.Normalize(MEAN, STD))[0]["image"], atol=1e-5)
+
+
+def test_a_patched_class_runs_as_written(root, monkeypatch):
+    monkeypatch.setattr(datasets.ImageFolder, "__getitem__", lambda self, n: (torch.ones(1), n))
+    compare(datasets.ImageFolder(root, transforms.ToTensor()), fused=False)

@@ -160,3 +160,24 @@ def test_prefetching_keeps_to_the_memory_that_is_free(monkeypatch):
             next(batches)
         time.sleep(0.3)
         assert len(made) <= 3 + 2
+
+
+def test_code_that_keeps_count_is_never_moved_to_processes():
+    class Numbering:
+        count = 0
+
+        def __call__(self, _):
+            time.sleep(0.002)
+            self.count += 1
+            return self.count
+
+    with stoker.Loader(numbers(10**6).map(Numbering()).batch(16)) as loader:
+        values = np.concatenate(until(loader, lambda _: "changes its own state" in loader.explain()))
+    assert len(set(values)) == len(values)
+
+
+def test_a_loop_that_spins_in_a_device_sync_does_not_hide_work_that_holds_the_gil():
+    tuner = Tuner(Setting("threads", 32), 32, set(EVERY_KIND), False)
+    tuner.pass_time(1, 0.5)
+    tuner.observe(Window(10, 10, 0.5, 0.5, 0.5, 0.5, 0.5, cpu=1.5, work=30, work_cpu=1))
+    assert tuner.setting.kind == "processes"

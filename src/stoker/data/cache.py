@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.data.fingerprint import fingerprint
+from stoker.data.glance import glance
 from stoker.data.piece import Piece
 from stoker.data.recipe import Batch, Cache, Change, Filter, Map, Recipe, Take, is_random, is_users
 from stoker.data.sources import Source
@@ -18,7 +19,7 @@ from stoker.errors import UsageError
 from stoker.host.memory import spare_memory
 from stoker.storage import sample_bytes, shelf
 from stoker.storage.shelf import Shelf
-from stoker.storage.stamps import note_every_open, unchanged
+from stoker.storage.stamps import Stamps, note_every_open, unchanged
 
 _MEMORY_SHARE, _DISK_SHARE = 0.4, 0.8  # of what is free
 
@@ -66,7 +67,12 @@ class Kept:
         self._fingerprint = self._of_stored = ""
         # Code that changes its own state, such as a count of calls, would look different in every epoch.
         self._changes_itself: bool | None = None
+        self._looked: list[Any] | None = None  # a glance at the steps as they were fingerprinted
+        self._read_once: Stamps | None = None  # files that the first sample opened for all
         self._opening = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_looked": None, "_changes_itself": True}  # nobody changes a worker's copy
 
     def serves(self, source: Source | None, changes: Sequence[Change]) -> bool:
         same_steps = len(changes) == len(self._changes) and all(map(operator.is_, changes, self._changes))
@@ -83,7 +89,12 @@ class Kept:
                 current = self._describe_work()
                 if self._shelf is None or current != self._fingerprint:
                     self._shelf, self._fingerprint = self._open(current), current
+                self._looked = self._glance()
             return self._shelf
+
+    def _glance(self) -> list[Any]:
+        steps = [step.function for step in self._changes if is_users(step)]
+        return glance([steps, self._source if self._source.is_users else None], libraries_too=True)
 
     def _open(self, work: str) -> Shelf:
         path, limit = None, self._max_bytes
@@ -113,12 +124,16 @@ class Kept:
             made = dict(zip(fresh.slots.tolist(), samples, strict=True))
             failed = {failure.slot for failure in fresh.failures}
             piece.failures += fresh.failures
-            room = store.has_room()
+            self._see_whether_it_changes_itself()
+            if self._read_once is None:
+                first, *others = (fresh.files.get(slot, {}) for slot in piece.slots[missing].tolist())
+                self._read_once = first if len(first) > min(map(len, others), default=1) else {}
+            # What was made after a change in mid-epoch does not belong under this fingerprint.
+            room = store.has_room() and (self._changes_itself or self._glance() == self._looked)
             for i, slot in zip(missing.tolist(), piece.slots[missing].tolist(), strict=True):
-                records[i] = fresh.files.get(slot, {}), [made[slot]] if slot in made else []
+                records[i] = self._read_once | fresh.files.get(slot, {}), [made[slot]] if slot in made else []
                 if room and slot not in failed:
                     store.put(indices[i], sample_bytes.encode(records[i], trusted=store.path is None))
-            self._see_whether_it_changes_itself()
             piece.clock.lap("write cache", len(missing) * room)
         piece.samples = []
         for i, (stamps, samples) in enumerate(record for record in records if record is not None):

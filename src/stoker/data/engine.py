@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 from stoker.data.batching import Context, Delivery
 from stoker.data.clock import Ledger
 from stoker.data.draws import Draws
+from stoker.data.glance import glance
 from stoker.data.memory import Buffer, Pool, aligned_buffer
 from stoker.data.prefetch import Prefetcher
 from stoker.data.tuner import SERIAL, Kind, Setting, Tuner, Window
 from stoker.data.workers import TAKING_TURNS, Job, Workers
+from stoker.errors import WorkerError
 from stoker.host.cores import available_cores, idle_seconds
 from stoker.host.memory import spare_memory
 from stoker.record.types import LoaderTimes
@@ -55,7 +57,9 @@ class Engine:
         self.subject, self.skip, self.allocate = subject, skip, allocate
         self.if_drawing: set[Kind] = set()  # further kinds, for code that cannot run ahead on threads
         self.in_use, self.depth = first, 0
+        self.indispensable = ""  # what cannot do without processes
         self.cargo: Any = None
+        self.looked: list[Any] | None = None  # a glance at the user's code after its first batch of the epoch
         self.window, self.largest, self.idle = Window(), 0, idle_seconds()
         self.unsettled = 0  # deliveries to come that say nothing of the present setting
         self._memory: int | None = None
@@ -84,10 +88,13 @@ class Engine:
 
     def limit_processes(self) -> None:
         """A worker holds two batches of its own, and two more wait here."""
-        self.tuner.limit_processes(self.memory // (4 * self.largest + self.processes.private_bytes()))
+        fitting = self.memory // (4 * self.largest + self.processes.private_bytes())
+        self.tuner.limit_processes(min(fitting, self.processes.most_for_descriptors()))
 
     def rule_out_processes(self) -> None:
         problem = self.processes.problem
+        if self.indispensable:
+            raise WorkerError(f"{self.indispensable} needs worker processes, and {problem}.")
         self.if_drawing = set()
         self.tuner.rule_out_processes(problem)
         if self._needs_processes:
@@ -136,10 +143,18 @@ class Running:
         self._left: tuple[float, float, float] | None = None  # the clocks as the loop was last given a batch
         self._totals = self._ledger_totals()
 
-    def begin_epoch(self, cargo: Any, restart: bool = False, note: Any = None) -> None:
-        """Worker processes get `cargo` anew, if it has changed since they were given it."""
+    def begin_epoch(self, cargo: Any, restart: bool = False, note: Any = None, lasting: bool = False) -> None:
+        """Worker processes get `cargo` anew if it has changed since they were given it, unless they are `lasting`."""
         self.engine.cargo, self._restart, self._note = cargo, restart, note
-        self._loaded, self._arranged, self._left = False, None, None
+        self._loaded = lasting and not restart and bool(self.engine.worker_pids())
+        self._arranged = self._left = None
+
+    def prefetched_with_old_cargo(self) -> bool:
+        if self.workers.abroad is None:
+            return False
+        before = self.engine.processes.changes
+        self._arrange()
+        return self.engine.processes.changes != before
 
     def start(self) -> None:
         """Begin to prefetch now, without waiting for worker processes to be ready."""
@@ -203,6 +218,12 @@ class Running:
         from stoker.data.processes.worker import MOST_PENDING
 
         engine, processes = self.engine, self.engine.processes
+        # Copies of code that keeps count would each keep their own. Between epochs, a change proves nothing.
+        moving = (
+            processes.optional and not self._loaded and engine.in_use.kind != "processes" and self._left is not None
+        )
+        if moving and engine.looked != glance(engine.cargo):
+            processes.problem, self._loaded = "your code changes its own state, or the loop does", True
         if not self._loaded:
             processes.note = self._note
             with self.workers.users_code:
@@ -245,6 +266,8 @@ class Running:
         if not engine.tuner.kinds:
             return
         engine.tuner.pass_time(elapsed, waited)
+        if left is None and engine.in_use.kind != "processes" and "processes" in engine.tuner.kinds | engine.if_drawing:
+            engine.looked = glance(engine.cargo)
         if left is None or self._arranged is None or engine.unsettled:  # nothing can hurry an epoch's first batch
             if left is not None and self._arranged is None:
                 self._unsettle()

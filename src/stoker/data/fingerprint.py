@@ -4,20 +4,22 @@ It covers the user's own code by its instructions, with the values that it refer
 version. Text that names a file stands for that file's size and times too.
 """
 
+import functools
 import hashlib
 import io
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from stoker.host.code import is_users_module
+from stoker.host.code import contents_of, global_names, imported_inside, is_users_module, names_in
 from stoker.storage.stamps import stamp_of
 
 _LONGEST_PATH = 4096
+_CACHED_FUNCTION = type(functools.cache(id))
 _BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl", "__module__"}
 
 
@@ -68,10 +70,10 @@ class _Digest:
             return self._add_code(value)
         if isinstance(value, CodeType):
             self._write(value.co_code, value.co_names, value.co_varnames[: value.co_argcount])
-            return value.co_consts
+            return value.co_consts, [os.environ.get(text) for text in value.co_consts if _may_name_a_variable(text)]
         if isinstance(value, MethodType):
             return value.__func__, value.__self__
-        if isinstance(value, property | staticmethod | classmethod) or "__wrapped__" in getattr(value, "__dict__", ()):
+        if isinstance(value, property | staticmethod | classmethod | _CACHED_FUNCTION):
             return [getattr(value, "fget", None) or getattr(value, "__wrapped__", None)]
         if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             tensor: Any = value
@@ -106,36 +108,32 @@ class _Digest:
     def _add_code(self, code: Any) -> Iterable[Any]:
         name = str(code.__name__ if isinstance(code, ModuleType) else code.__module__)
         module = sys.modules.get(name)
-        closure = [_contents(cell) for cell in getattr(code, "__closure__", None) or ()] if callable(code) else []
+        closure = [contents_of(cell) for cell in getattr(code, "__closure__", None) or ()] if callable(code) else []
         if module is not None and not is_users_module(module):
             version = vars(sys.modules.get(name.partition(".")[0], module)).get("__version__")
             self._write(name, getattr(code, "__qualname__", None), str(version))
             return closure  # a library's decorator may hold the user's function
-        if isinstance(code, ModuleType):
-            return ()  # each function adds the attributes that it names
+        if isinstance(code, ModuleType):  # held by an object, so any of it may be used
+            return [[item for item in vars(code).items() if not item[0].startswith("__")]]
         if isinstance(code, type):
             return code.__bases__, [item for item in vars(code).items() if item[0] not in _BOOKKEEPING]
-        names = sorted(_names_in(code.__code__))
-        return code.__code__, code.__defaults__, code.__kwdefaults__, closure, _named(code.__globals__, names, closure)
+        named = (code.__globals__[name] for name in global_names(code.__code__) if name in code.__globals__)
+        used = _through_modules([*closure, *named, *imported_inside(code)], code.__code__)
+        return code.__code__, code.__defaults__, code.__kwdefaults__, vars(code), used
 
 
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
+def _may_name_a_variable(constant: Any) -> bool:
+    return isinstance(constant, str) and constant.isascii() and constant.isidentifier()
 
 
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-
-
-def _named(scope: Mapping[str, Any], names: list[str], closure: list[Any]) -> list[Any]:
-    """The globals that a function names, and the attributes that it may take from the user's modules."""
-    found = [*closure, *(scope[name] for name in names if name in scope)]
-    modules: set[str] = set()
-    for value in found:
-        if isinstance(value, ModuleType) and is_users_module(value) and value.__name__ not in modules:
-            modules.add(value.__name__)
-            found += [vars(value)[name] for name in names if name in vars(value)]
-    return found
+def _through_modules(values: list[Any], code: CodeType) -> list[Any]:
+    """With each of the user's modules replaced by the attributes that the code may take from it."""
+    attributes = sorted(names_in(code, "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"))
+    modules: set[int] = set()
+    for value in values:
+        if isinstance(value, ModuleType) and is_users_module(value) and id(value) not in modules:
+            modules.add(id(value))
+            by_text = [each for each in code.co_consts if isinstance(each, str)]  # for getattr
+            taken = [vars(value)[name] for name in (*attributes, *by_text) if name in vars(value)]
+            values += taken or [[value]]
+    return [value for value in values if id(value) not in modules]

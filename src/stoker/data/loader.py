@@ -121,6 +121,10 @@ class Loader:
             renew_caches(self._recipe)
             running = self._running = self._running or self._start()
             running.begin_epoch(self._plan)
+            if running.prefetched_with_old_cargo():
+                running.stop()
+                running = self._running = self._start()
+                running.begin_epoch(self._plan, lasting=True)
             while (delivery := running.get()) is not None:
                 if delivery.failures:
                     self._skipped.add(delivery.failures, self._position.epoch, self._samples_at_stake())

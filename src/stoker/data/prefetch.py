@@ -81,14 +81,26 @@ class Prefetcher(Generic[T]):
                 raise entry
             value = None if entry is None else self.workers.wait(entry, deadline)
             self.ran_dry |= len(self._held) >= self.depth > 0 and self._finished(self._held[-1]) is not None
-        finally:
-            with self._changed:
-                if self._held:
-                    self._held.popleft()
-                if self.depth:
-                    self._changed.notify_all()
+        except BaseException as error:
+            # After Ctrl-C, a job that is still running can be waited for again.
+            if (
+                isinstance(error, Exception)
+                or not isinstance(entry, Job)
+                or entry.failed
+                or not (entry.submitted or entry.abroad)
+            ):
+                self._release()
+            raise
+        self._release()
         self.top_up()
         return value
+
+    def _release(self) -> None:
+        with self._changed:
+            if self._held:
+                self._held.popleft()
+            if self.depth:
+                self._changed.notify_all()
 
     def _await_entry(self) -> bool:
         while not self._held:

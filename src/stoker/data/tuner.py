@@ -69,7 +69,7 @@ class Window:
 
     @property
     def uses_one_core(self) -> bool:
-        return 0.75 < self.cpu / self.seconds < 1.3
+        return self.cpu / self.seconds > 0.75 and (self.cpu - self.own_cpu_in_steps) / self.seconds < 1.3
 
     @property
     def loop_holds_gil(self) -> bool:
@@ -111,11 +111,11 @@ class Tuner:
         self.setting = before
         self.say(f"{self.setting}. Processes are ruled out: {problem}.")
 
-    def limit_processes(self, fitting_memory: int) -> None:
-        self._most_processes = max(1, min(fitting_memory, max(_MOST["processes"], self._cores)))
+    def limit_processes(self, fitting: int) -> None:
+        self._most_processes = max(1, min(fitting, max(_MOST["processes"], self._cores)))
         if self.setting.kind == "processes" and self.setting.count > self._most_processes and not self.fixed_count:
             self.setting = Setting("processes", self._most_processes)
-            self.say(f"{self.setting}, since no more fit in memory.")
+            self.say(f"{self.setting}, since memory or open files allow no more.")
 
     def pass_time(self, seconds: float, waited: float) -> None:
         self._now, self._waited = self._now + seconds, self._waited + waited
@@ -205,15 +205,19 @@ class Tuner:
             return "your code can run beside it only there"
         if kind == "threads" and window.loop_holds_gil and count <= self._cores:
             return "it holds the GIL, which stops the threads"
-        if kind == "processes" or not has_room:
+        if kind == "processes" or not (has_room or window.work_cpu < 0.1 * window.work):
             return ""
         if window.in_lockstep:
             return "your code draws from global generators, so it cannot run beside the loop"
         if window.one_at_a_time:
             return "your code runs one call at a time"
         # Threads that were added because the work waits are no sign of the GIL.
-        if window.uses_one_core and (kind == "serial" or 1 < count <= self._cores):
+        if not has_room or count == 1 or count > self._cores or window.work_cpu < 0.6 * window.seconds:
+            return ""
+        if window.uses_one_core:
             return "the work holds the GIL, so it uses one core"
+        if ("threads", "threads") in self._barred:
+            return "more threads did not help, though cores are idle"
         return ""
 
     def _give_back(self, window: Window) -> None:

@@ -52,6 +52,9 @@ def _offer_our_loader(loader: Loader, findings: list[Finding]) -> None:
         first.fix += f"{change}, without num_workers."
     else:
         return
+    made = loader.track.process.stacks.get(loader.site.get("made") or 0)
+    if made and any(frame.module.startswith("accelerate.") for frame in made.frames):
+        first.fix += " Accelerate rebuilds loaders, so also set accelerate.data_loader.DataLoader = DataLoader."
     first.evidence.append("`stoker profile --swap-loader` tries that import on the unedited script.")
 
 
@@ -326,7 +329,7 @@ def _slow_stage(loader: Loader, steady_s: float) -> Iterator[Finding]:
     elif loader.workers < cores and not loader.is_tuned:
         fix, removable = f"Raise workers to {cores:.0f}.", 1 - max(loader.workers, 1) / cores
     else:
-        fix, removable = "Keep fixed steps with cache(), store smaller images, or run on more cores.", 0.65
+        fix, removable = "Do fixed steps once, store smaller images, or run on more cores.", 0.65
     lines: list[Location] = [*loader.made_at("workers"), *loader.iterated_at()]
     yield Finding(
         "slow-stage",

@@ -31,6 +31,11 @@ class Loader:
         return int(self._times.get("workers", self.site.get("workers")) or 0)
 
     @property
+    def only_warmed_up(self) -> bool:
+        """It gave one batch, before training began."""
+        return self.totals["batches"] == 1 and not self.waited(*LOADER_KINDS) and self.track.steps > 0
+
+    @property
     def is_tuned(self) -> bool:
         return bool(self._times.get("decisions"))
 

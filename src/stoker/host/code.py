@@ -1,8 +1,10 @@
 """Telling a user's own code from installed libraries."""
 
+import dis
+import functools
 import os
 import sys
-from types import ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -17,3 +19,30 @@ def is_users_module(module: ModuleType | None) -> bool:
     return module is sys.modules["__main__"] or (
         isinstance(file, str) and file.endswith(".py") and not is_installed(file)
     )
+
+
+def names_in(code: CodeType, *operations: str) -> set[str]:
+    """The arguments of these instructions, in the code and in what it defines."""
+    own = {each.argval for each in dis.get_instructions(code) if each.opname in operations}
+    return own.union(*(names_in(inner, *operations) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def imported_inside(function: FunctionType) -> list[ModuleType]:
+    """The user's modules that the function imports as it runs."""
+    modules = names_in(function.__code__, "IMPORT_NAME")
+    members = names_in(function.__code__, "IMPORT_FROM") if modules else ()
+    names = {*modules, *(f"{module}.{member}".lstrip(".") for module in modules for member in members)}
+    names |= {f"{function.__globals__.get('__package__')}.{name}" for name in names}
+    return [sys.modules[name] for name in sorted(names - {"__main__"}) if is_users_module(sys.modules.get(name))]
+
+
+@functools.lru_cache(maxsize=1024)
+def global_names(code: CodeType) -> list[str]:
+    return sorted(names_in(code, "LOAD_GLOBAL", "LOAD_NAME"))
+
+
+def contents_of(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None

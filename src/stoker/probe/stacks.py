@@ -11,6 +11,7 @@ from stoker.host.code import PACKAGE, is_installed
 from stoker.record.writer import Writer
 
 PROBE_FOLDER = os.path.join(PACKAGE, "probe") + os.sep
+_OUR_COMMAND = os.path.join(os.path.dirname(sys.executable), "stoker")
 _RESUME = opcode.opmap["RESUME"]
 _MOST_KNOWN, _MOST_FRAMES, _MOST_SOURCE_CHARACTERS = 20_000, 200, 400_000
 
@@ -83,7 +84,7 @@ class Stacks:
 
 
 def _is_users(file: str, module: str) -> bool:
-    if file.startswith(PACKAGE) or (module == "__mp_main__" and file.startswith("<")):
+    if file.startswith(PACKAGE) or file == _OUR_COMMAND or (module == "__mp_main__" and file.startswith("<")):
         return False
     if file.startswith("<"):  # a notebook's cell, or -c; other such code is frozen or generated
         started_by_multiprocessing = "multiprocessing" in "".join(sys.orig_argv[1:])

@@ -51,7 +51,9 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "loop_s": round(lead.timeline.loop_s, 6),
         "step_s": {f"p{p}": round(float(np.percentile(durations, p)), 6) for p in (50, 95, 100) if len(durations)},
         "hot_lines": _hot_lines(run),
-        "loaders": [_loader(loader) for loader in loaders_of(lead) if loader.totals["batches"]],
+        "loaders": [
+            _loader(loader) for loader in loaders_of(lead) if loader.totals["batches"] and not loader.only_warmed_up
+        ],
         "ranks": [{"rank": track.rank, "steps": track.steps, "phases": _phases(track)} for track in run.ranks],
         "device_idle_s": _device_idle(lead),
         "machine": {name: run.machine.get(name) for name in ("cores", "host_cores", "quota", "memory")},

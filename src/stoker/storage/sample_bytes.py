@@ -43,9 +43,13 @@ def encode(sample: Any, trusted: bool) -> bytes:
             return ["tensor", str(value.dtype).removeprefix("torch."), list(value.shape), *block(raw)]
         pillow = sys.modules.get("PIL.Image")
         if pillow and isinstance(value, pillow.Image) and value.mode not in ("P", "PA"):
-            return ["image", value.mode, value.size, *block(value.tobytes())]
+            notes = {name: note for name, note in value.info.items() if type(note) in (int, float, str, bytes)}
+            return ["image", value.mode, value.size, node(notes), *block(value.tobytes())]
         if trusted:
-            return ["pickle", *block(pickle.dumps(value))]
+            try:
+                return ["pickle", *block(pickle.dumps(value))]
+            except (pickle.PicklingError, AttributeError):  # a class that has no importable name
+                return ["pickle", *block(import_module("cloudpickle").dumps(value))]
         raise UsageError(
             f"A cache folder cannot hold a {kind.__name__}. Turn it into arrays, tensors, numbers, text, lists, "
             "tuples or dicts before cache(), or leave the folder out."
@@ -81,8 +85,10 @@ def decode(data: memoryview, trusted: bool) -> Any:
             case ["tensor", dtype, shape, *where]:
                 torch = import_module("torch")
                 return torch.frombuffer(block(*where), dtype=getattr(torch, dtype)).reshape(shape)
-            case ["image", mode, size, *where]:
-                return import_module("PIL.Image").frombytes(mode, tuple(size), bytes(block(*where)))
+            case ["image", mode, size, notes, *where]:
+                image = import_module("PIL.Image").frombytes(mode, tuple(size), bytes(block(*where)))
+                image.info = value(notes)
+                return image
             case ["pickle", *where] if trusted:
                 return pickle.loads(block(*where))
         raise ValueError(f"unknown kind of value: {node[:1]}")

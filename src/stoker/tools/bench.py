@@ -44,6 +44,8 @@ def subject_of(name: str, size: int) -> tuple[Make, list[str], int | None, str]:
     if torchs is None or not isinstance(made, torchs.Dataset | torchs.DataLoader):
         raise UsageError(f"{name} returned a {type(made).__name__}. Return a Dataset or a loader, Stoker's or torch's.")
     given = made if isinstance(made, torchs.DataLoader) else torchs.DataLoader(made, None)
+    if given.batch_size is None and given.batch_sampler is not None:
+        raise UsageError(f"{name} has a batch_sampler, so its batch size cannot be varied. Return one without it.")
     options = {"collate_fn": given.collate_fn, "worker_init_fn": given.worker_init_fn} if given.batch_sampler else {}
 
     def make(batch_size: int, _: str, workers: int | None) -> Any:

@@ -43,8 +43,11 @@ def tensors_of(dataset: Any) -> tuple[tuple[torch.Tensor, ...], Indices | None] 
         return tensors, chosen if rows is None else rows[chosen]
     if type(dataset) is not TensorDataset or not dataset.tensors:
         return None
-    if not all(type(each) is torch.Tensor and each.layout == torch.strided for each in dataset.tensors):
-        raise Unknown("not all of its tensors are plain and dense")
+    if not all(
+        type(each) is torch.Tensor and each.layout == torch.strided and not each.requires_grad
+        for each in dataset.tensors
+    ):
+        raise Unknown("not all of its tensors are plain, dense and without gradients")
     return tuple(dataset.tensors), None
 
 
@@ -84,7 +87,7 @@ def _columns(dataset: Any) -> Columns:
     elif name in _MNISTS and isinstance(dataset.data, torch.Tensor) and dataset.data.ndim == 3:
         pixels = np.ascontiguousarray(dataset.data.numpy())[..., None]
     else:
-        raise Unknown(f"{type(dataset).__name__} is not a class that Stoker knows")
+        raise Unknown(f"{type(dataset).__name__} is not a class that Stoker knows, or has been patched")
     labels = _labels(dataset.targets)
     if pixels.dtype != np.uint8 or pixels.shape[3] not in (1, 3) or len(labels) != len(pixels):
         raise Unknown(f"its {name} no longer holds uint8 images with a label each")

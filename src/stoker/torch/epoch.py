@@ -39,7 +39,8 @@ class Epoch:
         convert = _pinning(fetcher.finish) if loader.pin_memory else fetcher.finish
         running = self._running = Running(engine, jobs, convert, feeder=False, deepest=deepest or None)
         cargo = fetcher.cargo(loader.worker_init_fn if loader._initialises_workers or fetcher.is_users else None)
-        running.begin_epoch(cargo, restart, note=(count or engine.times.cores, order.base_seed))
+        lasting = loader.persistent_workers and fetcher.is_users
+        running.begin_epoch(cargo, restart, (count or engine.times.cores, order.base_seed), lasting)
         self.finished = False
         if count and isinstance(fetcher, Streamed):
             running.await_processes()
@@ -92,7 +93,7 @@ def _jobs(fetcher: AsWritten, order: EpochOrder, key: int, context: Context) -> 
     for number, indices in enumerate(order):
         indices = list(indices) if fetcher.batched else indices  # a sampler may refill its list
         if number >= order.to_skip:
-            yield fetcher.job(indices, key, start, context)
+            yield fetcher.job(indices, key, start, order.base_seed, context)
         start += max(1, len(indices)) if fetcher.batched else 1
 
 

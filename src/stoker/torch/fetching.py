@@ -19,7 +19,7 @@ from stoker.data.workers import Guard, Job, Portable, Task
 from stoker.errors import SampleError
 from stoker.kernels.randomness import Indices, derive_each, derive_key
 from stoker.torch.datasets import as_indices, recipe_of, tensors_of
-from stoker.torch.in_worker import Cargo
+from stoker.torch.in_worker import Cargo, renew_worker_seed
 from stoker.torch.transforms import Translation, Unknown
 
 
@@ -29,12 +29,13 @@ def reported(where: str, error: Exception) -> SampleError:
         traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
     )
     message = f"{where} raised {type(error).__name__}: {error}\n\nOriginal {original.rstrip()}"
-    return _of_both_types(type(error), message)
+    details = {name: getattr(error, name) for name in ("errno", "filename") if isinstance(error, OSError)}
+    return _of_both_types(type(error), message, details)
 
 
-def _of_both_types(kind: type[Exception], message: str) -> SampleError:
-    members = {"__module__": kind.__module__, "__str__": lambda _: message, "__init__": Exception.__init__}
-    members["__reduce__"] = lambda _: (_of_both_types, (kind, message))
+def _of_both_types(kind: type[Exception], message: str, details: dict[str, Any]) -> SampleError:
+    members = details | {"__module__": kind.__module__, "__str__": lambda _: message, "__init__": Exception.__init__}
+    members["__reduce__"] = lambda _: (_of_both_types, (kind, message, details))
     with contextlib.suppress(TypeError):
         if not issubclass(kind, StopIteration):  # that would end the loop without a word
             error: SampleError = type(kind.__name__, (SampleError, kind), members)(message)
@@ -60,9 +61,15 @@ class AsWritten:
     def cargo(self, initialise: Callable[[int], None] | None) -> Any:
         return Cargo(self, self._dataset, initialise)
 
-    def job(self, indices: Any, key: int, start: int, context: Context) -> Job[Delivery]:
-        portable = Portable(partial(self.job, indices, key, start), partial(converted, context.convert))
+    def job(self, indices: Any, key: int, start: int, base_seed: int, context: Context) -> Job[Delivery]:
+        portable = Portable(
+            partial(self._in_worker, indices, key, start, base_seed), partial(converted, context.convert)
+        )
         return Job([partial(self._fetch, indices, key, start, context.convert)], portable=portable)
+
+    def _in_worker(self, indices: Any, key: int, start: int, base_seed: int, context: Context) -> Job[Delivery]:
+        renew_worker_seed(base_seed)
+        return self.job(indices, key, start, base_seed, context)
 
     def _name(self, index: Any) -> str:
         return f"{type(self._dataset).__name__}[{index!r:.200}]"
@@ -143,7 +150,7 @@ class Fused(AsWritten):
             return batch
         return [_channels_first(batch["image"], self._ending), torch.from_numpy(batch["label"])]
 
-    def job(self, indices: Any, key: int, start: int, context: Context) -> Job[Delivery]:
+    def job(self, indices: Any, key: int, start: int, base_seed: int, context: Context) -> Job[Delivery]:
         if (positions := as_indices(indices, self._samples.length)) is None:
             return Job([partial(self._fetch, indices, key, start, context.convert)])
         slots, same = np.arange(len(positions)), np.full(len(positions), key, np.uint64)

@@ -36,6 +36,13 @@ def seed_worker(number: int, count: int, base_seed: int, dataset: Any) -> None:
     worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
 
 
+def renew_worker_seed(base_seed: int) -> None:
+    """torch's workers are new in each epoch, and so have new seeds."""
+    info = worker._worker_info
+    if info is not None and info.seed != base_seed + info.id:
+        seed_worker(info.id, info.num_workers, base_seed, info.dataset)
+
+
 def _stack(batch: Any, pool: Pool) -> torch.Tensor:
     """In a worker, torch would stack into /dev/shm, which may be small."""
     first = batch[0]

@@ -1,6 +1,7 @@
 """`stoker.torch.DataLoader`."""
 
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from torch.utils.data.dataloader import DataLoader as TorchsLoader
 
 from stoker.data.engine import Engine
 from stoker.data.explain import explain
+from stoker.data.processes.parcel import Parcel
 from stoker.data.tuner import Kind
 from stoker.torch.epoch import Epoch
 from stoker.torch.fetching import AsWritten, fetcher_for
@@ -81,7 +83,8 @@ class DataLoader(TorchsLoader[T_co]):
         self._engine: Engine | None = None
         self._policy: tuple[Any, ...] = ()
         self._path = ""
-        if not self._is_datapipe:
+        self._in_workers: AsWritten | Streamed | None = None
+        if not self._is_torchs:
             engine = self._engine_for(self._fetcher())
             if engine.in_use.kind == "processes":  # their imports overlap the rest of the script's set-up
                 engine.processes.warm_up(["stoker.torch", *sys.modules.keys() & {"torchvision"}])
@@ -90,8 +93,9 @@ class DataLoader(TorchsLoader[T_co]):
         """Workers that wait for storage may well outnumber the cores."""
 
     @property
-    def _is_datapipe(self) -> bool:
-        return isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe)
+    def _is_torchs(self) -> bool:
+        own_iterator = type(self)._get_iterator is not TorchsLoader._get_iterator
+        return own_iterator or isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe)
 
     @property
     def _is_tuned(self) -> bool:
@@ -124,12 +128,16 @@ class DataLoader(TorchsLoader[T_co]):
         if self._engine is None or anew or self._policy != (count, kinds, watch_draws):
             subject = f"{type(self.dataset).__name__} by {type(self.sampler).__name__}"
             self._engine, self._policy = Engine(subject, count, kinds, watch_draws), (count, kinds, watch_draws)
+        self._engine.indispensable = "worker_init_fn" * self._initialises_workers
         return self._engine
 
     def __iter__(self) -> Any:
-        if self._is_datapipe:
+        if self._is_torchs or not self._can_have_workers():
             return super().__iter__()
-        fetcher, latest = self._fetcher(), self._latest and self._latest()
+        lasting = self.persistent_workers and self._engine is not None and self._engine.worker_pids()
+        if not (lasting and self._in_workers and self._in_workers.is_users):
+            self._in_workers = self._fetcher()
+        fetcher, latest = self._in_workers, self._latest and self._latest()
         streams, abandoned = isinstance(fetcher, Streamed), self._order is not None
         engine = self._engine_for(fetcher, anew=streams and abandoned and latest is not None)
         # What the user's code did in a worker is forgotten between epochs, where it could show.
@@ -138,6 +146,20 @@ class DataLoader(TorchsLoader[T_co]):
         epoch = Epoch(self, engine, fetcher, self._order, self._is_tuned, restart)
         self._latest = weakref.ref(epoch)
         return epoch
+
+    def _can_have_workers(self) -> bool:
+        """Code that needs to be in a worker, and that only a fork can copy, goes to torch's workers."""
+        sharded = self.num_workers and isinstance(self.dataset, data.IterableDataset)
+        if not self._progress.epochs and (
+            sharded or (self._initialises_workers and (self.num_workers or self._is_tuned))
+        ):
+            try:
+                Parcel(self._fetcher().cargo(self.worker_init_fn), may_import=True)
+            except Exception as error:
+                self._path = f"torch's own loader runs it, since it needs workers and cannot be copied ({error})."
+                warnings.warn(self._path, stacklevel=3)
+                return False
+        return True
 
     def _note_end(self, order: EpochOrder) -> None:
         if order is self._order:
@@ -159,10 +181,8 @@ class DataLoader(TorchsLoader[T_co]):
     def explain(self) -> str:
         """Which path the data takes, how long the loop waited, what each stage cost, and what the tuner chose."""
         if self._engine is None:
-            return (
-                "A DataPipe is run by torch's own loader." if self._is_datapipe else "Nothing has been delivered yet."
-            )
+            return "torch's own loader runs it." if self._is_torchs else "Nothing has been delivered yet."
         return explain(self._engine.report(), [self._path])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engine": None, "_order": None, "_latest": None}
+        return vars(self) | {"_engine": None, "_order": None, "_latest": None, "_in_workers": None}

@@ -1,6 +1,8 @@
 """torchvision's transforms, classic or v2, as the operators of `stoker.vision` that do the same."""
 
+import os
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +10,7 @@ import torch
 from stoker import vision
 from stoker.data.recipe import Operator
 from stoker.errors import UsageError
+from stoker.host.code import is_installed
 
 _SAME_ARGUMENTS = {
     "CenterCrop": ["size"],
@@ -33,8 +36,16 @@ class Translation(NamedTuple):
 
 
 def own_name(value: Any, package: str) -> str:
-    """The name of its class if that is the package's own, and no subclass."""
-    return type(value).__name__ if type(value).__module__.startswith(f"{package}.") else ""
+    """The name of its class if that is the package's own: no subclass, and not patched."""
+    kind = type(value)
+    methods = (getattr(value, name, None) for name in ("__getitem__", "__call__", "forward", "transform"))
+    homes = (
+        method.__code__.co_filename
+        for method in methods
+        if isinstance(method, MethodType) and hasattr(method, "__code__")
+    )
+    patched = any(not is_installed(home) and f"{os.sep}torchvision{os.sep}" not in home for home in homes)
+    return kind.__name__ if kind.__module__.startswith(f"{package}.") and not patched else ""
 
 
 def _flattened(transform: Any) -> Iterator[Any]:

@@ -37,6 +37,7 @@ class Child:
         self.pid: int | None = None  # until it is ready
         self.number, self.pending, self.closed = greeting.number, 0, False
         self._nursery: Nursery | None = nursery
+        self._has_died = False
         self.parts = parcel.parts
         self._owner = os.getpid()
         self._sent = self._received = self._answered = 0
@@ -77,7 +78,7 @@ class Child:
     def _receive(self, ticket: int, pool: Pool, task: Task) -> Any:
         try:
             with self._turn:
-                while self._received != ticket:
+                while self._received != ticket and not self.closed:
                     task.check()
                     self._turn.wait(WATCH_S)
             try:
@@ -101,12 +102,12 @@ class Child:
     def _read(self, check: Callable[[], None]) -> Any:
         with contextlib.suppress(EOFError, OSError):
             # A program that the worker started may hold its end open, so the exit code is watched too.
-            while not self._connection.poll(WATCH_S):
+            while self.closed or not self._connection.poll(WATCH_S):
                 check()
-                if self._arena.exit_code() is not None:
+                if self.closed or self._arena.exit_code() is not None:
                     raise EOFError
             return self._connection.recv()
-        if self.closed:
+        if self.closed and not self._has_died:
             raise Unusable("the worker process was dismissed")
         raise self.death()
 
@@ -124,6 +125,8 @@ class Child:
 
     def death(self) -> WorkerError:
         ending, sample = self._ending(), self._arena.announced()
+        self._has_died = True
+        self.close()
         remedy = (
             "If nobody killed it, memory ran out: use fewer workers or smaller batches."
             if "SIGKILL" in ending

@@ -64,7 +64,14 @@ def _run(control: socket.socket, trainer: int, arenas: dict[int, int]) -> None:
         with Connection(descriptors[0]) as connection:
             sys.path[:], modules, greeting = connection.recv()
             _preload(modules)
-            if (pid := os.fork()) == 0:
+            try:
+                pid = os.fork()
+            except OSError as error:
+                connection.send((None, f"no process could be started: {error}"))
+                for unused in descriptors[1:]:
+                    os.close(unused)
+                continue
+            if pid == 0:
                 for inherited in (control.detach(), *arenas.values()):
                     os.close(inherited)
                 _become_worker(connection, greeting, descriptors[1:])

@@ -19,8 +19,16 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from stoker.data.processes.reducers import reduce_resource, reduce_value
-from stoker.host.code import is_users_module
+from stoker.data.glance import holds_sets
+from stoker.data.processes.reducers import (
+    GlobalsOf,
+    WouldDiffer,
+    in_same_order,
+    module_named,
+    reduce_resource,
+    reduce_value,
+)
+from stoker.host.code import imported_inside, is_users_module
 from stoker.host.memory import nameless_file
 from stoker.storage.descriptor import Descriptor
 
@@ -32,6 +40,7 @@ _SETTINGS = [
     ("PIL.Image", "MAX_IMAGE_PIXELS"),
     ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
 ]
+_NOT_SENT = "__builtins__", "__loader__", "__spec__"
 _BY_VALUE = threading.Lock()  # cloudpickle's list of modules is global
 
 
@@ -44,6 +53,9 @@ class _Reader(pickle.Unpickler):
     def __init__(self, file: Any, buffers: Iterable[Any], lookup: Callable[[int], Any]) -> None:
         super().__init__(file, buffers=buffers)
         self._lookup = lookup
+
+    def persistent_load(self, description: Any) -> Any:
+        return in_same_order(*description)
 
     def find_class(self, module: str, name: str) -> Any:
         return self._lookup if (module, name) == (__name__, "_part") else super().find_class(module, name)
@@ -66,6 +78,14 @@ class _Writer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         reduced = self._reduce(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+class _SetWriter(_Writer):
+    """Only this hook sees sets. It is called for every object, so it is used only where there are some."""
+
+    def persistent_id(self, value: Any) -> Any:
+        is_of_text = type(value) in (set, frozenset) and len(value) > 1 and all(type(each) is str for each in value)
+        return (list(value), type(value) is frozenset) if is_of_text else None
 
 
 class Parts:
@@ -92,17 +112,23 @@ class Parts:
 class Parcel:
     """The user's own modules travel by value, as the script has left them, and are not imported again."""
 
-    def __init__(self, cargo: Any) -> None:
+    def __init__(self, cargo: Any, may_import: bool) -> None:
+        self.imports_because = ""
         try:
             self._pack(cargo, by_value=True)
-        except Exception:  # a global that cannot travel may well be made by an import
+        except Exception as error:  # a global that cannot travel may well be made by an import
+            if not may_import or isinstance(error, WouldDiffer):
+                raise
             self._pack(cargo, by_value=False)
+            self.imports_because = str(error)
         self.nbytes, self.pickle_bytes = sum(map(len, self._pieces)), len(self._pieces[0])
-        self.checksum = functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), self._pieces, self.nbytes)
+        surroundings = zlib.crc32(ascii((os.getcwd(), os.environ)).encode())
+        self.checksum = functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), self._pieces, surroundings)
 
     def _pack(self, cargo: Any, by_value: bool) -> None:
         parts: list[Any] = []
         own_generators: list[Any] = []
+        imports: list[ModuleType] = []
         self.modules: set[str] = set()
         self.descriptors: list[Descriptor] = []
         generator_kinds = random.Random, np.random.RandomState, np.random.Generator
@@ -120,8 +146,13 @@ class Parcel:
                 if by_value and is_users_module(module) and name not in cloudpickle.list_registry_pickle_by_value():
                     cloudpickle.register_pickle_by_value(module)
                     undo.callback(cloudpickle.unregister_pickle_by_value, module)
+                if by_value and module is not None and is_users_module(module):
+                    writer.globals_ref.setdefault(id(vars(module)), GlobalsOf(module))
+                    if value is module:
+                        return module_named, (name,), {k: v for k, v in vars(module).items() if k not in _NOT_SENT}
                 if (module is None or is_users_module(module)) and not isinstance(value, ModuleType):
                     parts.append(value)
+                    imports.extend(imported_inside(value) if by_value and isinstance(value, FunctionType) else ())
             elif str(kind.__module__).startswith("stoker."):
                 parts.append(value)
             reduced = reduce_resource(value)
@@ -130,8 +161,11 @@ class Parcel:
             return reduced
 
         with _BY_VALUE, contextlib.ExitStack() as undo:
-            writer = _Writer(reduce, _IN_LINE_BYTES)
+            writer = (_SetWriter if holds_sets(cargo) else _Writer)(reduce, _IN_LINE_BYTES)
             writer.dump(cargo)
+            while imports:
+                writer.dump(imports.pop())
+            writer.dump(None)
             self.parts = Parts(parts[:])
             writer.dump((parts[:], own_generators[:], _library_settings()))  # the first two, as references
         self._pieces = [writer.file.getbuffer(), *writer.buffers]
@@ -158,6 +192,8 @@ def unpack(number: int, spans: list[tuple[int, int]], descriptors: list[int]) ->
     first, *buffers = (whole[start:end] for start, end in spans)
     reader = _Reader(io.BytesIO(first), buffers, [Descriptor(each) for each in descriptors].__getitem__)
     cargo = reader.load()
+    while (module := reader.load()) is not None:  # that functions import as they run
+        sys.modules[module.__name__] = module
     parts, own_generators, settings = reader.load()
     _apply(*settings)
     return cargo, Parts(parts), own_generators

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import multiprocessing
 import os
 import sys
 import threading
@@ -27,6 +28,7 @@ class Processes:
         self.optional, self.problem = optional, ""
         self.children: list[Child] = []
         self.note: Any = None
+        self.changes = self._count = 0
         self._draws, self.pool, self._skip, self._memory = draws, pool, skip, memory
         self._parcel: Parcel | None = None
         self._sealed: tuple[Descriptor, list[tuple[int, int]]] | None = None
@@ -40,7 +42,7 @@ class Processes:
     def load(self, cargo: Any, restart: bool = False) -> None:
         """Workers that hold anything else are dismissed."""
         try:
-            parcel = Parcel(cargo)
+            parcel = Parcel(cargo, may_import=not self.optional)
             if parcel.nbytes > self._memory:
                 raise MemoryError(
                     f"a copy would take {parcel.nbytes >> 20:,} MiB of the {self._memory >> 20:,} to spare"
@@ -51,6 +53,10 @@ class Processes:
             self.problem = f"the pipeline cannot be copied to them ({type(error).__name__}: {error})"
             return
         parcel.drop_contents()
+        if parcel.imports_because and self._parcel is None:
+            message = "Worker processes import your modules afresh, and miss what the script has set on them: %s."
+            logging.getLogger("stoker").warning(message, parcel.imports_because)
+        self.changes += changed and self._parcel is not None
         with self._changed:
             if changed or restart:
                 self._keep(0)
@@ -61,6 +67,7 @@ class Processes:
     def resize(self, count: int) -> None:
         """Does not wait for new workers to be ready."""
         with self._changed:
+            self._count = count
             self._keep(count)
             taken = {child.number for child in self.children}
             try:
@@ -74,7 +81,8 @@ class Processes:
         assert self._sealed is not None
         self._nursery = Nursery.shared()
         descriptor, spans = self._sealed
-        greeting = Greeting(os.getcwd(), sys.argv, spans, self._skip, number, self.note)
+        authkey = bytes(multiprocessing.current_process().authkey)
+        greeting = Greeting(os.getcwd(), sys.argv, authkey, spans, self._skip, number, self.note)
         return Child(self._nursery, self._parcel, descriptor, greeting, min(self._memory, _LARGEST_ARENA))
 
     def _keep(self, count: int) -> None:
@@ -97,9 +105,14 @@ class Processes:
         """A worker that dies with nothing to do is missed by no job."""
         for child in self.children:
             if child.died:
-                error = child.death()
-                child.close()
-                raise error
+                raise child.death()
+
+    def most_for_descriptors(self) -> int:
+        """Each takes three, and half of those left are for the script."""
+        import resource
+
+        limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 1 << 20)
+        return len(self.children) + (limit - len(os.listdir("/dev/fd"))) // 6
 
     def private_bytes(self) -> int:
         """What one more worker would add; until one is running, a guess from the size of the pickle."""
@@ -111,22 +124,33 @@ class Processes:
 
     def run(self, portable: Portable, task: Task) -> Any:
         used = ALL if self._draws.watching else self._draws.used
-        with self._changed:
-            while (child := self._least_busy()) is None:
-                if self.problem or all(each.closed for each in self.children):
-                    raise Unusable(self.problem or "the worker processes were dismissed")
-                task.check()
-                self._changed.wait(WATCH_S / 10)
-            child.pending += 1
-        try:
-            value = child.ask(portable.remake, used, self.pool)(task)
-        finally:
-            with self._changed:
-                child.pending -= 1
-                if not child.pending and child not in self.children:
-                    child.close()
-                self._changed.notify()
+        while True:
+            child = self._take(task)
+            try:
+                value = child.ask(portable.remake, used, self.pool)(task)
+                break
+            except Unusable:  # another loop over the same loader has ended, and dismissed it
+                continue
+            finally:
+                with self._changed:
+                    child.pending -= 1
+                    if not child.pending and child not in self.children:
+                        child.close()
+                    self._changed.notify()
         return portable.land(value) if portable.land else value
+
+    def _take(self, task: Task) -> Child:
+        with self._changed:
+            while True:
+                task.check()
+                if self._parcel is not None and any(each.closed for each in self.children):
+                    self.resize(self._count)
+                if (child := self._least_busy()) is not None:
+                    child.pending += 1
+                    return child
+                if self.problem or not self.children:
+                    raise Unusable(self.problem or "the worker processes were dismissed")
+                self._changed.wait(WATCH_S / 10)
 
     def _least_busy(self) -> Child | None:
         self.ready()

@@ -12,16 +12,21 @@ import sys
 import threading
 import traceback
 from importlib import import_module
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 import numpy as np
 
 from stoker.data.sources import Reiterable
+from stoker.host.code import global_names, is_users_module
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _CACHED_FUNCTION = type(functools.cache(id))
 _SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
+
+
+class WouldDiffer(pickle.PicklingError):
+    """It could be sent, but would not do the same in a worker."""
 
 
 def reduce_value(value: Any) -> Any:
@@ -43,13 +48,15 @@ def reduce_resource(value: Any) -> Any:
         return _attribute, ("numpy.random.mtrand", "_rand")
     if kind is CodeType:  # cloudpickle drops the file's name, which tracebacks and the profiler need
         return marshal.loads, (marshal.dumps(value, 2),)
+    if kind is FunctionType and "hash" in global_names(value.__code__) and _hashes_differ(value):
+        raise WouldDiffer(f"{value.__qualname__} calls hash(), which differs there. Set PYTHONHASHSEED")
     if kind is Reiterable:  # the training process runs it
         return Reiterable, ((), True, value.classes)
     if kind in _LOCKS:
         return _new_lock, (_LOCKS[kind] is threading.RLock,)
     if kind is threading.local:
         return threading.local, ()
-    if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
+    if kind is _CACHED_FUNCTION and is_users_module(sys.modules.get(value.__module__)):
         return _cached, (value.cache_parameters(), value.__wrapped__)
     if kind in (io.BufferedReader, io.TextIOWrapper) and getattr(value, "mode", "") in ("r", "rb", "rt"):
         if isinstance(value.name, str | bytes) and os.path.isfile(value.name) and not value.closed:
@@ -61,6 +68,44 @@ def reduce_resource(value: Any) -> Any:
     if torch and isinstance(value, torch.Tensor) and (not value.is_cpu or value.is_shared()):
         raise pickle.PicklingError("it holds a tensor on a device or in shared memory, which a copy would not follow")
     return reduce_value(value)
+
+
+def _hashes_differ(function: Any) -> bool:
+    own = function.__name__ != "__hash__" and is_users_module(sys.modules.get(function.__module__))
+    return own and not os.environ.get("PYTHONHASHSEED", "").isdecimal()
+
+
+def in_same_order(members: list[Any], frozen: bool) -> Any:
+    """A set that iterates as it did in the training process, where text has other hashes."""
+    base: Any = frozenset if frozen else set
+
+    def iterate(self: Any) -> Any:
+        unchanged = len(self) == len(members) and self.issuperset(members)
+        return iter(members) if unchanged else base.__iter__(self)
+
+    methods = {"__iter__": iterate, "__reduce_ex__": lambda self, _: (base, (list(self),))}
+    return type(base.__name__, (base,), methods)(members)
+
+
+@functools.cache
+def module_named(name: str) -> ModuleType:
+    """The worker's stand-in for one of the user's modules."""
+    return ModuleType(name)
+
+
+class GlobalsOf:
+    """Makes the functions of a module share its dictionary, as they did."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._name, self._package = module.__name__, module.__package__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _globals_of, (self._name, self._package)
+
+
+def _globals_of(name: str, package: str | None) -> dict[str, Any]:
+    module_named(name).__package__ = package
+    return vars(module_named(name))
 
 
 def _attribute(module: str, name: str) -> Any:

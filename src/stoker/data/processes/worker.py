@@ -1,6 +1,7 @@
 """Inside a worker process: unpack the pipeline, then do each job that is asked for, on one thread."""
 
 import hashlib
+import multiprocessing
 import os
 import pickle
 import random
@@ -27,6 +28,7 @@ MOST_PENDING = 2  # one request to work on, and the next, so that a worker never
 class Greeting(NamedTuple):
     folder: str
     argv: list[str]
+    authkey: bytes  # that a multiprocessing.Manager asks for
     spans: list[tuple[int, int]]
     skip: bool
     number: int
@@ -48,7 +50,7 @@ def serve(connection: Connection, packed: bytes, descriptors: list[int]) -> None
 class Worker:
     def __init__(self, greeting: Greeting, arena: int, parcel: int, *others: int) -> None:
         os.chdir(greeting.folder)
-        sys.argv[:] = greeting.argv
+        sys.argv[:], multiprocessing.current_process().authkey = greeting.argv, greeting.authkey
         self._arena = Arena(arena)
         self._parts: Parts
         cargo, self._parts, self._own_generators = unpack(parcel, greeting.spans, list(others))
