@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 # Kernels check no bounds when they ship. Tests compile them with the checks on.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_DATASETS_OFFLINE": "1"}
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # importing it would go online
 
 settings.register_profile(

@@ -1,8 +1,10 @@
 """Data and checks that several test files share."""
 
 import contextlib
+import io
 import json
 import os
+import struct
 import subprocess
 import sys
 import textwrap
@@ -151,3 +153,59 @@ def run_script(folder, code, *launcher):
     done = python(*launcher, "script.py", cwd=folder)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def example(**fields):
+    """Serialised by TensorFlow. Each field is a list of bytes, floats or whole numbers."""
+    import tensorflow as tf
+
+    return tf.train.Example(
+        features={"feature": {name: feature(values) for name, values in fields.items()}}
+    ).SerializeToString()
+
+
+def feature(values):
+    kind = (
+        "bytes_list"
+        if values and isinstance(values[0], bytes)
+        else "float_list"
+        if values and isinstance(values[0], float)
+        else "int64_list"
+    )
+    return {kind: {"value": values}}
+
+
+def tfrecord(path, payloads, compression=""):
+    import tensorflow as tf
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for payload in payloads:
+            writer.write(payload)
+    return path
+
+
+def recordio(payload, flag=0):
+    return struct.pack("<II", 0xCED7230A, flag << 29 | len(payload)) + payload + bytes(-len(payload) % 4)
+
+
+def encoded(pixels, format="PNG"):
+    Image.fromarray(pixels).save(file := io.BytesIO(), format)
+    return file.getvalue()
+
+
+@contextlib.contextmanager
+def served(root, channel, *arguments):
+    """Runs `stoker pipe`, and gives the arguments with which `stoker.pipe` reads from it."""
+    command = [sys.executable, "-m", "stoker", "pipe", channel, *map(str, arguments), "--root", root]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout.readline().startswith("Serving")
+            yield {
+                "state_dir": root / "pipe_state",
+                "pipe_dir": root / "input/data",
+                "config_dir": root / "input/config",
+            }
+        finally:
+            server.terminate()
+    assert server.returncode == 0

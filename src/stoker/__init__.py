@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from stoker.errors import StokerError
     from stoker.probe.session import step
     from stoker.sources.opening import open
+    from stoker.sources.records.parsing import parse
+    from stoker.sources.records.pipe import pipe
     from stoker.tools.profiling import profile
 
 __version__ = "0.1.0"
-__all__ = ["Dataset", "Loader", "StokerError", "concat", "open", "profile", "source", "step", "vision"]
+__all__ = ["Dataset", "Loader", "StokerError", "concat", "open", "parse", "pipe", "profile", "source", "step", "vision"]
 
 _HOMES = {
     "Dataset": "stoker.data.dataset",
@@ -25,6 +27,8 @@ _HOMES = {
     "StokerError": "stoker.errors",
     "concat": "stoker.data.dataset",
     "open": "stoker.sources.opening",
+    "parse": "stoker.sources.records.parsing",
+    "pipe": "stoker.sources.records.pipe",
     "profile": "stoker.tools.profiling",
     "step": "stoker.probe.session",
     "source": "stoker.data.dataset",

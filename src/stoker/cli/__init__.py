@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import bench, compare, profile, report, train
+from stoker.cli import bench, compare, pack, pipe, profile, report, train
 from stoker.errors import StokerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -14,6 +14,8 @@ app.command(context_settings=profile.PARSING)(profile.profile)
 app.command()(report.report)
 app.command()(compare.compare)
 app.command()(bench.bench)
+app.command()(pack.pack)
+app.command()(pipe.pipe)
 app.command()(train.train)
 
 

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from stoker.cli.records import Dtypes, dtypes_of
 from stoker.errors import UsageError
 
 
@@ -53,16 +54,14 @@ def train(
         list[str],
         Argument(
             metavar="DATA...",
-            help="A folder, file or pattern, or digits, cifar10, fashion-mnist or bloodmnist. Several are joined.",
+            help="A path, pattern or URL, pipe:CHANNEL, or digits, cifar10, fashion-mnist or bloodmnist.",
         ),
     ],
     val: Annotated[
         list[str] | None,
         Option(metavar="DATA", help="Default: the val split, else the test split, else a tenth held out."),
     ] = None,
-    format: Annotated[
-        str | None, Option(metavar="NAME", help="folder, cifar, idx or npz. Default: recognised.")
-    ] = None,
+    format: Annotated[str | None, Option(metavar="NAME", help="As for stoker.open. Default: recognised.")] = None,
     model: Annotated[
         str | None,
         Option(
@@ -108,8 +107,13 @@ def train(
     workers: Annotated[int | None, Option(min=0, help="Loader threads. Default: tuned.")] = None,
     on_error: Annotated[OnError, Option(help="skip leaves unreadable images out, up to 1%.")] = OnError.stop,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. Default: a new one under runs/.")] = None,
+    dtype: Dtypes = None,
+    classes: Annotated[int | None, Option(min=2, help="How many there are, where a stream cannot tell.")] = None,
+    root: Annotated[
+        Path | None, Option(metavar="DIR", help="For pipe:CHANNEL. Default: SAGEMAKER_BASE_DIR, else /opt/ml.")
+    ] = None,
 ) -> None:
-    """Train an image classifier, and say where the time went."""
+    """Train a classifier, and say where the time went."""
     began = time.time()
     if pretrained_name and model and model.split("/")[-1].split(".")[0] != pretrained_name.split("/")[-1].split(".")[0]:
         raise UsageError(f"--pretrained {pretrained_name} names another model than --model {model}. Drop one.")
@@ -138,5 +142,8 @@ def train(
         workers=workers,
         on_error="skip" if on_error is OnError.skip else "raise",
         out=out,
+        dtypes=dtypes_of(dtype),
+        classes=classes,
+        root=root,
     )
     training.train(settings, began)

@@ -145,7 +145,7 @@ class Context:
             return entries[i][0].name(entries[i][1])
 
         if batch.collate is None:
-            value = collate(samples, name_at, self.pool)
+            value = collate(samples, name_at, self.pool, batch.pad)
             return {**value, **placed} if placed else value
         try:
             return collate_with(batch.collate, samples, int(entries[0][0].keys[entries[0][1]]), task)

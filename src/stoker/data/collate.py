@@ -7,13 +7,15 @@ import numpy as np
 
 from stoker.data.memory import Pool
 from stoker.data.tree import like
-from stoker.errors import DataError
+from stoker.errors import DataError, UsageError
 
 _NUMBER = bool | int | float | complex | np.number | np.bool_
 _ARRAY_MARKS = "__array__", "__array_interface__"  # tensors have the first, Pillow's images the second
 
 
-def collate(samples: Sequence[Any], name: Callable[[int], str], pool: Pool, path: str = "") -> Any:
+def collate(
+    samples: Sequence[Any], name: Callable[[int], str], pool: Pool, pad: float | None = None, path: str = ""
+) -> Any:
     """`name(i)` says where sample i came from. Strings and unknown objects are gathered in a list."""
     kinds = [_kind(sample) for sample in samples]
     first, kind = samples[0], kinds[0]
@@ -25,11 +27,11 @@ def collate(samples: Sequence[Any], name: Callable[[int], str], pool: Pool, path
         _require_same(kinds, "is of the kind {}", name, path)
     if kind == "dict":
         _require_same([sorted(map(str, sample)) for sample in samples], "has the fields {}", name, path)
-        return {key: collate([s[key] for s in samples], name, pool, f"{path}[{key!r}]") for key in first}
+        return {key: collate([s[key] for s in samples], name, pool, pad, f"{path}[{key!r}]") for key in first}
     if kind == "sequence":
         _require_same([len(sample) for sample in samples], "has {} items", name, path)
         columns = enumerate(zip(*samples, strict=True))
-        return like(first, (collate(column, name, pool, f"{path}[{i}]") for i, column in columns))
+        return like(first, (collate(column, name, pool, pad, f"{path}[{i}]") for i, column in columns))
     if kind == "number":
         numbers = np.array(samples)
         wide = numbers.dtype.kind not in "biu" and all(type(sample) is int for sample in samples)
@@ -42,9 +44,26 @@ def collate(samples: Sequence[Any], name: Callable[[int], str], pool: Pool, path
         _require_same([tuple(sample.shape) for sample in samples], "has the shape {}", name, path)
         return torch.stack(list(samples))
     arrays = [np.asarray(sample.detach().cpu() if hasattr(sample, "detach") else sample) for sample in samples]
+    if pad is not None and not path.endswith("['image']") and len({array.shape for array in arrays}) > 1:
+        arrays = [np.atleast_1d(array) for array in arrays]
+        if len({array.ndim for array in arrays}) == 1:
+            return _padded(arrays, pad, pool)
     _require_same([array.shape for array in arrays], "has the shape {}", name, path)
     out = pool.empty((len(arrays), *arrays[0].shape), np.result_type(*{array.dtype for array in arrays}))
     return np.stack(arrays, out=out)
+
+
+def _padded(arrays: list[Any], pad: float, pool: Pool) -> Any:
+    longest = map(max, zip(*(array.shape for array in arrays), strict=True))
+    # An empty list says nothing of its type.
+    dtype = np.result_type(*({array.dtype for array in arrays if array.size} or {arrays[0].dtype}))
+    out = pool.empty((len(arrays), *longest), dtype)
+    if dtype.kind in "iub" and not (float(pad).is_integer() and np.array(pad).astype(dtype) == pad):
+        raise UsageError(f"pad={pad!r} does not fit a field of {dtype}. Choose another value.")
+    out[...] = pad
+    for row, array in zip(out, arrays, strict=True):
+        row[tuple(map(slice, array.shape))] = array
+    return out
 
 
 def _kind(value: Any) -> str:

@@ -18,7 +18,7 @@ from stoker.data.indexed_plan import IndexedPlan
 from stoker.data.memory import Pool
 from stoker.data.recipe import ENDLESS, Batch, Filter, Map, Operator, Recipe, Repeat, Shuffle, Take
 from stoker.data.sharding import Shard
-from stoker.data.sources import wrap
+from stoker.data.sources import RecordStream, wrap
 from stoker.data.stream_plan import StreamPlan, plan_for
 from stoker.data.workers import Workers
 from stoker.errors import PositionError, StreamError, UsageError
@@ -106,11 +106,26 @@ class Dataset:
         limit = None if max_bytes is None else whole_number("max_bytes", max_bytes, 0)
         return Dataset(cached(self._recipe, None if folder is None else Path(folder).expanduser().absolute(), limit))
 
-    def batch(self, n: int, drop_last: bool = False, collate: Callable[[list[Any]], Any] | None = None) -> "Dataset":
-        """Batches of `n` samples on each rank. `collate` turns a list of samples into a batch."""
+    def batch(
+        self,
+        n: int,
+        drop_last: bool = False,
+        collate: Callable[[list[Any]], Any] | None = None,
+        *,
+        pad: float | None = None,
+    ) -> "Dataset":
+        """Batches of `n` samples on each rank. `collate` turns a list of samples into a batch.
+
+        `pad` fills up arrays of varying length to the batch's longest. For parsed records it defaults to 0.
+        """
         if collate is not None and not callable(collate):
             raise UsageError(f"collate must be a function that takes a list of samples, not {collate!r}.")
-        return Dataset(self._recipe.then(Batch(whole_number("The batch size", n, 1), bool(drop_last), collate)))
+        if pad is not None and (isinstance(pad, bool) or not isinstance(pad, Real) or collate is not None):
+            raise UsageError(f"pad takes the number to fill arrays up with, and no collate beside it, not {pad!r}.")
+        functions = (step.function for _, steps in self._recipe.paths() for step in steps if isinstance(step, Map))
+        if pad is None and any(isinstance(each, Operator) and each._gives_ragged_fields for each in functions):
+            pad = 0
+        return Dataset(self._recipe.then(Batch(whole_number("The batch size", n, 1), bool(drop_last), collate, pad)))
 
     def repeat(self, n: int | None = None) -> "Dataset":
         """`n` passes in one epoch, or passes without end. Each has its own order and random draws."""
@@ -154,6 +169,9 @@ class Dataset:
         return context.workers.wait(context.job(plan.step(_PLAIN_KEY, index % length))).value
 
     def __iter__(self) -> Iterator[Any]:
+        if not self._recipe.steps and isinstance(records := getattr(self._recipe.source, "items", None), RecordStream):
+            yield from records
+            return
         renew_caches(self._recipe)
         context = _serial_context(self._recipe)
         for assignment in self._plain.assignments(_PLAIN_KEY, None, context):

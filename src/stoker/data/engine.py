@@ -295,7 +295,11 @@ class Running:
         """Processes finish their batches in waves, so a window holds whole waves."""
         kind, count = self.engine.in_use
         steps = self.engine.window.steps
-        return max(_WINDOW_STEPS, 2 * count, steps + -steps % count) if kind == "processes" else _WINDOW_STEPS
+        return (
+            max(_WINDOW_STEPS, 2 * count, steps + -steps % count)
+            if kind == "processes"
+            else _WINDOW_STEPS // (1 + (kind == "serial"))
+        )
 
     def _ledger_totals(self) -> tuple[float, float, float]:
         stages = [stage for stage in self.engine.ledger.stages() if stage.name != TAKING_TURNS]

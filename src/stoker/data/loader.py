@@ -7,7 +7,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from stoker.data.arguments import one_of, whole_number
-from stoker.data.batching import Context, Delivery
+from stoker.data.batching import Assignment, Context, Delivery
 from stoker.data.cache import caches_of, renew_caches
 from stoker.data.dataset import Dataset, count_steps
 from stoker.data.engine import Engine, Running
@@ -15,6 +15,7 @@ from stoker.data.explain import explain
 from stoker.data.indexed_plan import IndexedPlan
 from stoker.data.memory import aligned_buffer
 from stoker.data.order import length_of
+from stoker.data.read_ahead import with_reads_begun
 from stoker.data.recipe import Filter, Recipe, Repeat, Take
 from stoker.data.sharding import Shard
 from stoker.data.skipping import Skipped
@@ -156,8 +157,7 @@ class Loader:
             )
 
     def _start(self) -> Running:
-        # Starting an iterable may have effects, so that waits until its epoch is asked for.
-        jobs = partial(_jobs, self._plan, replace(self._position), self._recipe.has_iterable)
+        jobs = partial(_jobs, self._plan, replace(self._position), self._recipe)
         return Running(self._engine, jobs, self._tensors.convert if self._tensors else None)
 
     def _on_device(self, delivery: Delivery, running: Running) -> Any:
@@ -220,13 +220,24 @@ def times_of(loader: Loader) -> LoaderTimes:
 
 
 def _jobs(
-    plan: IndexedPlan | StreamPlan, start: Position, one_epoch: bool, context: Context
+    plan: IndexedPlan | StreamPlan, start: Position, recipe: Recipe, context: Context
 ) -> Iterator[Job[Delivery] | None]:
     """Every job from `start` on, with None after each epoch."""
-    for epoch in [start.epoch] if one_epoch else count(start.epoch):
-        cursor = start.cursor if epoch == start.epoch else None
-        yield from map(context.job, plan.assignments(derive_key(start.seed, epoch), cursor, context))
-        yield None
+
+    def assignments() -> Iterator[Assignment | None]:
+        # Starting an iterable may have effects, so that waits until its epoch is asked for.
+        for epoch in [start.epoch] if recipe.has_iterable else count(start.epoch):
+            cursor = start.cursor if epoch == start.epoch else None
+            yield from plan.assignments(derive_key(start.seed, epoch), cursor, context)
+            yield None
+
+    is_remote = isinstance(plan, IndexedPlan) and any(
+        getattr(source, "is_remote", False) for source, _ in recipe.paths()
+    )
+    return (
+        None if each is None else context.job(each)
+        for each in (with_reads_begun(assignments(), context) if is_remote else assignments())
+    )
 
 
 def _shard_for(recipe: Recipe, rank: int | None, world_size: int | None, pad: bool) -> Shard:
@@ -244,4 +255,10 @@ def _shard_for(recipe: Recipe, rank: int | None, world_size: int | None, pad: bo
             f"A filtered data set has no length, so nothing fixes the number of steps on {world_size} ranks. "
             "Follow the filter with take(n) or repeat(), or pass pad=False to evaluate."
         )
+    for source, _ in recipe.paths() if world_size > 1 else ():
+        if reason := getattr(getattr(source, "items", None), "own_share", ""):
+            raise UsageError(
+                f"{reason}, so it cannot be divided among ranks again. Pass world_size=1, and fix the number of "
+                "steps with .repeat().batch(n).take(steps)."
+            )
     return Shard(rank, world_size, bool(pad))

@@ -15,6 +15,7 @@ from stoker.errors import DataError, SampleError, StorageError, UsageError
 from stoker.kernels.randomness import Indices, Keys, derive_key
 from stoker.storage.stamps import Stamps, noting_files
 
+WHOLE = ""  # the field of a table that holds the samples themselves, still encoded
 _SYSTEM_FAULTS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.ESTALE, errno.ETIMEDOUT}
 
 
@@ -131,6 +132,9 @@ class Piece:
 
     def load_fields(self) -> None:
         """Read the fields that are still on disk."""
+        if WHOLE in self.table:
+            column, indices = self.table.pop(WHOLE)
+            self.samples = [column[index] for index in indices.tolist()]
         for field, rows in list(self.table.items()):
             if not isinstance(rows.column, np.ndarray | list):
                 self._load(field, rows)

@@ -10,7 +10,7 @@ from stoker.data.cache import Kept
 from stoker.data.memory import BatchMemory
 from stoker.data.piece import Piece, Rows, Stage
 from stoker.data.recipe import ENDLESS, Cache, Change, Filter, Map, Operator, Relabel, is_random
-from stoker.data.sources import Columns, Source
+from stoker.data.sources import Columns, Records, Source
 from stoker.data.tree import like
 from stoker.data.workers import Guard
 from stoker.errors import UsageError
@@ -47,6 +47,8 @@ class Program:
         return bool(self._stages)
 
     def piece_size(self, source: Source) -> int:
+        if source.record_bytes and not self._cached and all(stage.piece_size({}) for stage in self._stages):
+            return max(_PIECE_SAMPLES, _PIECE_BYTES // source.record_bytes)
         columns = source.columns if isinstance(source, Columns) else {}
         arrays = [column for column in columns.values() if isinstance(column, np.ndarray)]
         if self._cached or not arrays or len(arrays) < len(columns):
@@ -61,6 +63,9 @@ class Program:
         source, piece.part = piece.source, self.part
         if self._cached is not None:
             self._cached[0].fill(piece, self._cached[1].run)
+        elif isinstance(source, Records):
+            source.load(piece)
+            piece.sweep()
         elif isinstance(source, Columns):
             piece.table = {field: Rows(column, piece.indices) for field, column in source.columns.items()}
         else:

@@ -25,6 +25,7 @@ class Operator(ABC):
     """A built-in step. It is data, so a run of operators can be planned as a whole."""
 
     _is_random = False
+    _gives_ragged_fields = False
 
     @staticmethod
     @abstractmethod
@@ -109,6 +110,7 @@ class Batch:
     size: int
     drop_last: bool
     collate: Callable[[list[Any]], Any] | None
+    pad: float | None = None
 
 
 Change = Map | Filter | Relabel | Cache  # steps that look at samples

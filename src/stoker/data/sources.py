@@ -1,15 +1,18 @@
 """What a `Dataset` starts from: samples that can be read by index, or an iterable that can be run again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from stoker.data.tree import map_leaves
 from stoker.errors import UsageError
 from stoker.kernels.randomness import Indices
+
+if TYPE_CHECKING:
+    from stoker.data.piece import Piece
 
 Classes = tuple[str, ...]
 
@@ -34,6 +37,7 @@ def value_at(column: Column, index: int) -> Any:
 class Source(ABC):
     users_code: object | None = None  # what `read` calls, if that may not be called from two threads at once
     is_users = False  # whether `read` runs code of theirs
+    record_bytes = 0  # the usual size of an encoded sample; 0 if its samples are not encoded
     names_itself = False  # or else `name` gives only an index
     classes: Classes | None = None
 
@@ -50,6 +54,39 @@ class Source(ABC):
     def labels(self) -> Indices | None:
         """Every sample's label, if that is known without reading the samples."""
         return None
+
+
+class Records(Source):
+    """Encoded samples, which are read many at a time."""
+
+    is_remote = False
+
+    @abstractmethod
+    def load(self, piece: "Piece") -> None:
+        """Give the piece its samples, or a column of them in `table[WHOLE]`."""
+
+    @abstractmethod
+    def size_of(self, indices: Indices) -> int: ...
+
+    def reading_ahead(self, indices: Indices) -> "Records":
+        """The same source, with the reads for these samples already begun."""
+        return self
+
+    def read(self, index: int) -> Any:
+        raise TypeError("Records are read by `load`.")
+
+
+class RecordStream(ABC):
+    """Encoded samples that can only be read in order."""
+
+    own_share = ""  # why each rank already has other data, if it has
+
+    @abstractmethod
+    def records(self, key: int | None, check: Callable[[], None]) -> Iterator[tuple[Any, str]]:
+        """Each with its name. With a `key` they may be mixed. A long wait calls `check` now and then."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return (record for record, _ in self.records(None, lambda: None))
 
 
 class Columns(Source):
@@ -122,6 +159,7 @@ class Listed(Source):
 
     def __init__(self, values: Sequence[Any], names: Sequence[str]) -> None:
         self._values, self._names = values, names
+        self.record_bytes = 1 + len(values[0]) if type(values[0]) is bytes else 0
 
     def __len__(self) -> int:
         return len(self._values)

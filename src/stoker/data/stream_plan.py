@@ -16,7 +16,7 @@ from stoker.data.order import Samples
 from stoker.data.program import Program
 from stoker.data.recipe import ENDLESS, Batch, Cache, Change, Filter, Joined, Recipe, Repeat, Shuffle, Step, Take
 from stoker.data.sharding import Shard
-from stoker.data.sources import Reiterable
+from stoker.data.sources import RecordStream, Reiterable
 from stoker.data.streams import Item, Run, Stream
 
 
@@ -71,8 +71,8 @@ def _moved(stream: Stream, step: Step) -> Stream:
     return stream
 
 
-def _stream_of(recipe: Recipe, later: Sequence[Change], fuse: bool, part: str = "") -> Stream:
-    """The recipe's elements as items, with the `later` steps still to do."""
+def _stream_of(recipe: Recipe, later: Sequence[Change], fuse: bool, part: str = "", mixed: bool = False) -> Stream:
+    """The recipe's elements as items, with the `later` steps still to do. `mixed` says that a shuffle follows."""
     source, last = recipe.source, recipe.steps[-1] if recipe.steps else None
     earlier = Recipe(source, recipe.steps[:-1])
     # A cache stays with the filters before it, since it knows samples by their place in the source.
@@ -81,7 +81,7 @@ def _stream_of(recipe: Recipe, later: Sequence[Change], fuse: bool, part: str = 
         and not isinstance(last, Filter)
         and not (isinstance(last, Cache) and recipe.has(Filter))
     ):
-        return _stream_of(earlier, (last, *later), fuse, part)
+        return _stream_of(earlier, (last, *later), fuse, part, mixed)
     if not (recipe.has_iterable or recipe.has(Batch) or recipe.follows(Take, Filter)):
         # A filter commutes with shuffling and repeating, so those still move indices alone.
         if not recipe.has(Filter):
@@ -90,15 +90,19 @@ def _stream_of(recipe: Recipe, later: Sequence[Change], fuse: bool, part: str = 
         patience = 2 * recipe.source_size + 1000 if samples.length == ENDLESS else ENDLESS
         return partial(streams.sieve, partial(streams.positions, samples), Program(later, fuse), patience)
     if isinstance(last, Filter):
-        return partial(streams.sieve, _stream_of(earlier, (last,), fuse, part), Program(later, fuse), ENDLESS)
+        return partial(streams.sieve, _stream_of(earlier, (last,), fuse, part, mixed), Program(later, fuse), ENDLESS)
     if isinstance(last, Batch):
         plan = plan_for(recipe, Shard(pad=False), fuse)
         return partial(streams.batches, plan.assignments, Program(later, fuse))
     if last is not None:
-        return _moved(_stream_of(earlier, later, fuse, part), last)
+        mixed = isinstance(last, Shuffle) or (mixed and not isinstance(last, Take))
+        return _moved(_stream_of(earlier, later, fuse, part, mixed), last)
+    if isinstance(source, Reiterable) and isinstance(source.items, RecordStream):
+        return partial(streams.stored, source.items, mixed, Program(later, fuse, part))
     if isinstance(source, Reiterable):
         return partial(streams.records, source, Program(later, fuse, part))
     assert isinstance(source, Joined)
     return partial(
-        streams.chain, [_stream_of(each, later, fuse, f" of part {n}{part}") for n, each in enumerate(source.parts)]
+        streams.chain,
+        [_stream_of(each, later, fuse, f" of part {n}{part}", mixed) for n, each in enumerate(source.parts)],
     )

@@ -5,6 +5,7 @@ no state, so it resumes from any cursor that it gave; None is the start. Items s
 remaining steps attached, for as long as possible, so a rank works only on those that it keeps.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from stoker.data.order import Samples
 from stoker.data.piece import Failure, Piece
 from stoker.data.program import Program
 from stoker.data.recipe import ENDLESS
-from stoker.data.sources import Listed, Reiterable, Source, copied
+from stoker.data.sources import Listed, RecordStream, Reiterable, Source, copied
 from stoker.data.workers import Guard, Job, Portable, Task
 from stoker.errors import SampleError, StokerError, UsageError
 from stoker.kernels import randomness
@@ -106,6 +107,21 @@ def records(source: Reiterable, program: Program, key: int, cursor: Any, run: Ru
         workers.ledger.add(task.clock)
         if number >= (cursor or 0):
             yield Item(program, derive_key(key, -2, number), value=value, name=name), number + 1
+
+
+def stored(stream: RecordStream, mixed: bool, program: Program, key: int, cursor: Any, run: Run) -> Pairs:
+    """`records`, for streams of our own: they need no guard or copy, and name their records."""
+    workers = run.context.workers
+    with contextlib.closing(stream.records(key if mixed else None, Task(workers).check)) as found:  # type: ignore[type-var]
+        for number in count():
+            task = Task(workers)
+            task.check()
+            if (record := next(found, None)) is None:
+                return
+            task.clock.lap("read", 1)
+            workers.ledger.add(task.clock)
+            if number >= (cursor or 0):
+                yield Item(program, derive_key(key, -2, number), None, 0, *record), number + 1
 
 
 def _ahead(jobs: Iterator[tuple[Job[Any], T]], run: Run) -> Iterator[tuple[Any, T]]:

@@ -16,8 +16,9 @@ _HEADROOM, _WORTHWHILE = 1.4, 1.05
 _WORTH_PROCESSES_S = 0.3  # of waiting, since starting them takes seconds of one core
 _HANDOVER_S = 0.0005  # of CPU time for each batch, roughly
 _FIRST_RETRY_S = {"serial": 8.0, "threads": 4.0, "processes": 20.0}
+_FIRST_RETRY_OF_MORE_S = {"threads": 0.5, "processes": 5.0}  # one noisy window must not end the search
 _MOST_STRETCH, _MOST_DECISIONS = 16, 40
-_BOLDEST = 32  # processes to begin with, before one has shown how much memory it takes
+_BOLDEST = 64  # processes to begin with, before one has shown how much memory it takes
 
 
 class Setting(NamedTuple):
@@ -145,7 +146,7 @@ class Tuner:
         return kept
 
     def _bar(self, origin: Kind, target: Kind) -> None:
-        first = _FIRST_RETRY_S[target if origin != target else "threads"]
+        first = _FIRST_RETRY_S[target] if origin != target else _FIRST_RETRY_OF_MORE_S[target]
         length = 3 * self._barred.get((origin, target), (0, first / 3))[1]
         self._barred[origin, target] = self._now + length, length
 
@@ -193,7 +194,7 @@ class Tuner:
         busy = window.work > 0.7 * count * window.seconds and not (window.one_at_a_time and kind == "threads")
         if busy and (has_room or count < self._cores):
             most = self._most_processes if kind == "processes" else self._most_threads
-            filling = max(self._cores, count * min(4.0, 1 + spare / max(used, 1e-9)))
+            filling = max(self._cores, count * min(4.0, max(2.0 * (on_cpu < 0.1), 1 + spare / max(used, 1e-9))))
             more = min(most, max(count + 1, min(wanted, math.ceil(filling))))
             yield Setting(kind, max(more, count)), f"the workers were busy, {on_cpu:.0%} of it on the CPU"
         if few_threads and window.uses_one_core and window.work_cpu > 0.5 * window.cpu and on_cpu < 0.7:

@@ -9,6 +9,7 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
+from stoker.errors import DataError
 from stoker.formats import exif, pillow
 from stoker.formats.pillow import Pixels
 from stoker.kernels.jpeg import walk_markers
@@ -102,3 +103,16 @@ class EncodedImages(ABC):
 
     def __getitem__(self, index: int) -> Pixels:
         return open_picture(self.encoded(index), self.decoding).pixels()
+
+
+class EncodedList(EncodedImages):
+    def __init__(self, images: list[Any], decoding: Decoding) -> None:
+        self._images, self.decoding = images, decoding
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def encoded(self, index: int) -> bytes:
+        if not isinstance(image := self._images[index], bytes):
+            raise DataError("it has no encoded image, though its neighbours do. Write it again.")
+        return image

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from importlib.util import find_spec
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -50,14 +50,20 @@ def feed(data: Dataset | Loader, x: Any = "image", y: Any = "label", sample_weig
             batch = tuple(field(batch, name) for name in (x, y, sample_weight) if name is not None)
         return map_leaves(np.asarray, batch if isinstance(batch, tuple) else (batch,))
 
+    begun: list[Iterator[Any]] = []
+
     def batches() -> Iterator[Any]:
-        return map(arranged, loader)
+        return begun.pop() if begun else map(arranged, loader)
 
     try:
         length = len(loader)
     except StreamError:
         length = None
-    first = list(map(arranged, islice(Dataset(loader._recipe), 2)))
+    if loader._recipe.has_iterable:  # a look of our own would use up a pipe
+        first = list(islice(rest := batches(), 2))
+        begun.append(chain(first, rest))
+    else:
+        first = list(map(arranged, islice(Dataset(loader._recipe), 2)))
     if not first:
         raise UsageError("The data set has no batches. Check it, and drop_last.")
     if keras.config.backend() == "tensorflow" or not find_spec("torch"):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from stoker.data.recipe import Recipe
 from stoker.data.sources import Columns
 
 SPLITS = "train", "val", "test"
@@ -27,4 +28,5 @@ class Collection:
     """Data without splits has the one split "train"."""
 
     location: str
-    splits: dict[str, Callable[[], Columns]]
+    splits: dict[str, Callable[[], Columns | Recipe]]
+    is_records: bool = False

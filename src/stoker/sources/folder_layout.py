@@ -1,12 +1,11 @@
 """Which folders of a tree of image files are splits, and which are classes."""
 
-import os
 import re
 from pathlib import Path
 
 from stoker.errors import DataError
 from stoker.sources.collection import split_named
-from stoker.storage.files import entries, printable
+from stoker.storage.files import entries, may_list, printable
 
 _SUFFIXES = tuple(
     f".{suffix}"
@@ -48,7 +47,7 @@ def may_be_split(name: str) -> bool:
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    if not os.access(root, os.R_OK):
+    if not may_list(root):
         return {}
     names = entries(root)[0]
     families: dict[str, dict[str, Path]] = {}  # training_set and test_set are of one family
@@ -76,3 +75,8 @@ def undoubled(folder: Path) -> Path:
     folders, files = entries(folder)
     doubled = folders == [folder.name] and may_be_split(folder.name) and not any(map(is_image, files))
     return folder / folder.name if doubled else folder
+
+
+def split_in(name: str) -> str | None:
+    """The split that a name such as `train-00000-of-01024` mentions."""
+    return _split_and_rest(name)[0]

@@ -1,5 +1,7 @@
 """Image files: in class folders, with or without split folders above them, or with no labels at all."""
 
+import copy
+import io
 import logging
 import os
 from collections.abc import Sequence
@@ -9,26 +11,41 @@ from pathlib import Path
 import numpy as np
 
 from stoker.data.sources import Column, Columns
-from stoker.errors import DataError
+from stoker.errors import DataError, MissingError
 from stoker.formats.image import Decoding, EncodedImages
 from stoker.sources.class_names import declared_class_count, label_map
 from stoker.sources.collection import Collection, split_named
 from stoker.sources.folder_layout import class_folders, holds_images, is_image, may_be_split, split_folders, undoubled
 from stoker.storage.files import FileList, entries, printable, read_bytes, walk
+from stoker.storage.remote import Remote
 
 _LOG = logging.getLogger("stoker")
 _NO_CLASS = {"images", "image", "imgs", "data", "unknown", "unlabeled", "unlabelled", "test", "val"}
 
 
 class ImageFiles(EncodedImages):
-    def __init__(self, files: FileList, decoding: Decoding) -> None:
+    def __init__(self, files: FileList, decoding: Decoding, remote: Remote | None = None) -> None:
         self.files, self.decoding = files, decoding
+        self._remote = copy.copy(remote)  # without its listings
 
     def __len__(self) -> int:
         return len(self.files)
 
     def encoded(self, index: int) -> bytes:
-        return read_bytes(self.files[index])
+        path, remote = self.files[index], self._remote
+        if remote is None or b"://" not in path:
+            return read_bytes(path)
+        url = os.fsdecode(path)
+        try:
+            if remote.local_copy:
+                return read_bytes(bytes(remote.copy_of(url, remote.digest, lambda: io.BytesIO(remote.read(url)))))
+            return remote.read(url)
+        except MissingError:
+            raise DataError("the file does not exist. Restore it or remove it.") from None
+
+
+def _remote_of(path: Path) -> Remote | None:
+    return getattr(path, "remote", None)
 
 
 class ListedImages(EncodedImages):
@@ -79,7 +96,9 @@ def from_files(paths: Sequence[Path], decoding: Decoding, labelled: bool = True)
     files = FileList()
     for path in paths:
         files.append(str(path))
-    columns: dict[str, Column] = {"image": ImageFiles(files, decoding)}
+    columns: dict[str, Column] = {
+        "image": ImageFiles(files, decoding, next(filter(None, map(_remote_of, paths)), None))
+    }
     classes, parents = None, {path.parent.name for path in paths}
     if labelled and len(parents) > 1 and not all(map(split_named, parents)):
         classes, label_of = label_map(parents, None)
@@ -111,7 +130,7 @@ def _collection(
     return Collection(printable(shown or root), dict(loaders))
 
 
-def _append_images(files: FileList, top: str) -> None:
+def _append_images(files: FileList, top: Path) -> None:
     for folder, names in walk(top):
         prefix = os.path.join(folder, "")
         for name in filter(is_image, names):
@@ -124,7 +143,7 @@ def _labelled(folder: Path, classes: Sequence[str], label_of: dict[str, int], de
     files, ends = FileList(str(folder)), []
     names = sorted(label_of, key=label_of.__getitem__)
     for name in names:
-        _append_images(files, str(folder / name))
+        _append_images(files, folder / name)
         ends.append(len(files))
     loose = [name for name in entries(folder)[1] if is_image(name)]
     if len(loose) >= len(files):
@@ -138,10 +157,10 @@ def _labelled(folder: Path, classes: Sequence[str], label_of: dict[str, int], de
             *(printable(folder), len(loose), printable(loose[0])),
         )
     labels = np.repeat(np.array([label_of[name] for name in names], np.int64), np.diff([0, *ends]))
-    return Columns({"image": ImageFiles(files, decoding), "label": labels}, classes, files.name)
+    return Columns({"image": ImageFiles(files, decoding, _remote_of(folder)), "label": labels}, classes, files.name)
 
 
 def _unlabelled(folder: Path, decoding: Decoding) -> Columns:
     files = FileList(str(folder))
-    _append_images(files, str(folder))
-    return Columns({"image": ImageFiles(files, decoding)}, None, files.name)
+    _append_images(files, folder)
+    return Columns({"image": ImageFiles(files, decoding, _remote_of(folder))}, None, files.name)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
@@ -91,8 +92,8 @@ def find(name: str) -> Collection:
     return Collection(name, {split: partial(_with_names, load, wanted.classes) for split, load in found.splits.items()})
 
 
-def _with_names(load: Callable[[], Columns], classes: list[str]) -> Columns:
-    columns = load()
+def _with_names(load: Callable[[], Any], classes: list[str]) -> Columns:
+    columns: Columns = load()
     columns.classes = tuple(classes)
     return columns
 

@@ -1,23 +1,30 @@
 """`stoker.open`: from paths, patterns and names to a `Dataset`."""
 
-import contextlib
-import difflib
-import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
-from stoker.data.arguments import one_of
+from stoker.data.arguments import one_of, whole_number
 from stoker.data.dataset import Dataset, concat
 from stoker.data.recipe import Recipe
-from stoker.errors import DataError, MissingError, UsageError
-from stoker.formats.image import MODES, Decoding
-from stoker.sources import cifar, folders, idx, named, npz
+from stoker.data.sources import Columns
+from stoker.errors import DataError, UsageError
+from stoker.formats.framing import MAX_RECORD_BYTES, Rules
+from stoker.formats.image import Decoding
+from stoker.sources import cifar, folders, idx, manifest, named, npz, parquet
 from stoker.sources.collection import SPLITS, Collection, split_named
 from stoker.sources.folder_layout import is_image
+from stoker.sources.locations import expand
+from stoker.sources.records import finding as records
+from stoker.sources.records.finding import Options
+from stoker.sources.records.index import SUFFIX as INDEX_SUFFIX
+from stoker.sources.records.parsing import decoding_of, schema_of
+from stoker.sources.records.shard import Shard
 from stoker.storage.files import entries, printable
+from stoker.storage.remote import Remote
 
 Location = str | os.PathLike[str]
 _FORMATS: dict[str, Callable[[Path, Decoding], Collection | None]] = {
@@ -37,23 +44,53 @@ def open(
     format: str | None = None,
     raw: bool = False,
     dtypes: Mapping[str, Any] | None = None,
-    mode: Literal["RGB", "L", "RGBA"] = "RGB",
+    mode: Literal["RGB", "L", "RGBA"] | None = "RGB",
     exif: bool = True,
+    shapes: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    max_corrupt: int = 0,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    multipart: Literal["auto", "mxnet", "plain"] = "auto",
+    storage_options: Mapping[str, Any] | None = None,
+    timeout: float = 60.0,
+    retries: int = 6,
+    local_copy: bool = False,
 ) -> Dataset:
-    """Recognise what `path` holds and present it as `{"image": uint8 H x W x C, "label": int}` samples.
+    """Recognise what `path` holds. Images come as `{"image": uint8 H x W x C, "label": int}`, records as dicts.
 
     Args:
-        path: A folder, a file, a glob pattern, the name of a well-known data set, or a list of these.
-            Several data sets are joined, with their classes merged by name.
+        path: A folder, a file, a URL, a glob or brace pattern, the name of a well-known data set, or a list of
+            these. Several data sets are joined, with their classes merged by name.
         split: Which split to open. By default the training split, or the only one there is.
-        format: "folder", "images", "cifar", "idx" or "npz", to name the layout instead of recognising it.
-        raw, dtypes: For files of records. Image data refuses them.
-        mode: The Pillow mode that encoded images are converted to. Arrays keep their channels.
+        format: Names the layout instead of having it recognised: "folder", "images", "cifar", "idx", "npz",
+            "manifest", "parquet", "tfrecord", "recordio", "mxnet", "webdataset", "jsonl" or "lines".
+        raw: Give each record's bytes, unparsed.
+        dtypes, shapes, defaults: For the fields of records, as in `stoker.parse`.
+        mode: The Pillow mode that encoded images are converted to. Arrays keep their channels. In records, None
+            leaves images as the fields of bytes that they are.
         exif: Whether to turn encoded images upright, as their EXIF orientation says.
+        max_corrupt: How many records of each TFRecord file may fail their checksum, and are then left out.
+        max_record_bytes: A longer record, or one that inflates to more, is refused before it is read.
+        multipart: Whether RecordIO's magic belongs between the parts of a record, as "mxnet" has it.
+        storage_options, timeout, retries: For fsspec, and for each request of a URL.
+        local_copy: Keep what is read from a URL in the cache folder, and read it there from then on.
     """
-    found = find(path, format, Decoding(one_of("mode", mode, list(MODES)), bool(exif)))
-    if raw or dtypes:
-        raise UsageError(f"raw and dtypes apply to files of records, and {found[0].location} holds images.")
+    limit = whole_number("max_record_bytes", max_record_bytes, 1)
+    rules = Rules(limit, whole_number("max_corrupt", max_corrupt, 0))
+    schema, parts = (
+        schema_of(dtypes, shapes, defaults, limit),
+        one_of("multipart", multipart, ["auto", "mxnet", "plain"]),
+    )
+    if raw and schema.names:
+        raise UsageError("raw=True leaves records unparsed. Pass dtypes, shapes and defaults to stoker.parse instead.")
+    if not (isinstance(timeout, Real) and timeout > 0):
+        raise UsageError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    remote = Remote(dict(storage_options or {}), timeout, whole_number("retries", retries, 0), bool(local_copy))
+    found = find(path, Options(format, bool(raw), schema, decoding_of(mode, exif), rules, parts), remote)
+    if (raw or schema.names or mode is None) and (images := next((c for c in found if not c.is_records), None)):
+        raise UsageError(
+            f"raw and dtypes apply to files of records, as does mode=None, and {images.location} holds images."
+        )
     if split is not None and not (isinstance(split, str) and split_named(split)):
         one_of("split", split, SPLITS)
     return open_split(found, split_named(split) if split else None)
@@ -74,7 +111,7 @@ def open_split(found: list[Collection], split: str | None) -> Dataset:
             "Open one of those; to hold some of it out, call split(fraction)."
         )
     parts = {n: collection.splits[split]() for n, collection in enumerate(found) if split in collection.splits}
-    labelled = {"label" in part.columns: found[n].location for n, part in parts.items()}
+    labelled = {"label" in part.columns: found[n].location for n, part in parts.items() if isinstance(part, Columns)}
     if len(labelled) > 1:
         raise DataError(
             f"{labelled[True]} has labels and {labelled[False]} has none, so they cannot be joined. "
@@ -83,71 +120,91 @@ def open_split(found: list[Collection], split: str | None) -> Dataset:
     datasets = []
     for n, collection in enumerate(found):
         if n in parts:
-            datasets.append(Dataset(Recipe(parts[n])))
+            datasets.append(_as_dataset(parts[n]))
         elif True in labelled:  # its classes still count, so that all splits share their labels
-            datasets.append(Dataset(Recipe(next(iter(collection.splits.values()))())).take(0))
+            datasets.append(_as_dataset(next(iter(collection.splits.values()))()).take(0))
     return datasets[0] if len(datasets) == 1 else concat(datasets)
 
 
-def find(path: Location | Iterable[Location], format: str | None, decoding: Decoding) -> list[Collection]:
-    """The data sets at these locations. Loose image files among them count as one."""
+def _as_dataset(part: Columns | Recipe) -> Dataset:
+    return Dataset(part if isinstance(part, Recipe) else Recipe(part))
+
+
+def find(path: Location | Iterable[Location], options: Options, remote: Remote | None = None) -> list[Collection]:
+    """The data sets at these locations. Loose files of one kind among them count as one."""
+    format, decoding, remote = options.format, options.decoding or Decoding(), remote or Remote()
     if format is not None:
-        one_of("format", format, list(_FORMATS))
+        one_of("format", format, [*_FORMATS, "manifest", "parquet", *records.FORMATS])
     locations = list(path) if isinstance(path, Iterable) and not isinstance(path, str | bytes) else [path]
     if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
         raise UsageError(f"stoker.open takes a path or a list of paths, not {path!r:.100}. See stoker.source.")
     found: list[Collection] = []
     images: list[Path] = []
+    tables: list[Path] = []
+    shards: list[Shard] = []
     for location in map(os.fsdecode, locations):
         name = location.lower().replace("_", "-").replace("cifar-", "cifar")
         if name in named.NAMES and not os.path.exists(location):
             found.append(named.find(name))
             continue
-        paths, by_pattern = _expand(location)
+        paths, by_pattern = expand(location, remote)
         before = len(found) + len(images)
-        for each in paths:
+        others: list[Path] = []
+        for each in (each for each in paths if not (by_pattern and each.suffix == INDEX_SUFFIX)):
             if format in (None, "images", "folder") and is_image(each.name) and not each.is_dir():
                 images.append(each)
-            elif collection := _recognise(each, format, decoding):
+            elif _is_like(each, others):
+                others.append(each)
+            elif collection := _recognise(each, options, remote, by_pattern):
                 found.append(collection)
-            elif not by_pattern or each.is_dir():  # a pattern may well match a README or a file of labels
+            elif each.is_file() and format in (None, "parquet") and parquet.is_parquet(each, by_content=True):
+                tables.append(each)
+                before = -1
+            elif each.is_file():
+                others.append(each)
+            else:
                 raise DataError(_why_not(each, format))
-        if len(found) + len(images) == before:
+        if len(found) + len(images) > before and by_pattern:  # a pattern may well match a README or a file of labels
+            continue
+        own = records.shards_among(others, options, not by_pattern) if format in (None, *records.FORMATS) else []
+        if unknown := [each for each in others if not by_pattern and each not in {shard.path for shard in own}]:
+            raise DataError(_why_not(unknown[0], format))
+        if not own and len(found) + len(images) == before:
             raise DataError(_why_not(paths[0], format))
+        shards += own
+    if tables:
+        found.append(
+            parquet.collection(printable(tables[0]), {"train": tables}, decoding, options.rules.max_record_bytes)
+        )
+    if shards:
+        found.append(records.from_shards(shards, options))
     return [*found, folders.from_files(images, decoding, labelled=format != "images")] if images else found
 
 
-def _expand(location: str) -> tuple[list[Path], bool]:
-    """Absolute paths, so that changing directory later does no harm, and whether a pattern gave them."""
-    if re.match(r"[a-z0-9]{2,}://", location):
-        raise UsageError(f"{location} is a URL, and only local files are read. Copy or mount the data first.")
-    path = os.path.expanduser(location)
-    if os.path.exists(path):
-        return [Path(os.path.abspath(path))], False
-    if glob.escape(path) != path:
-        if matches := sorted(glob.glob(path, recursive=True)):
-            return [Path(os.path.abspath(match)) for match in matches], True
-        raise MissingError(f"Nothing matches the pattern {printable(location)}. Check it, and the current folder.")
-    raise MissingError(f"{printable(location) or 'An empty path'} does not exist. {_suggestion(path)}")
+def _is_like(path: Path, others: list[Path]) -> bool:
+    """Whether it is numbered as the last file that had none of the other layouts, and so need not be asked."""
+    return bool(others) and re.sub(r"\d+", "", str(path)) == re.sub(r"\d+", "", str(others[-1])) and path.is_file()
 
 
-def _suggestion(missing: str) -> str:
-    parent, name = os.path.split(missing.rstrip(os.sep))
-    known = [] if parent else named.NAMES
-    with contextlib.suppress(OSError):
-        known = [*known, *os.listdir(parent or ".")]
-    if close := difflib.get_close_matches(name, known, 1, 0.75):
-        return f"Did you mean {printable(os.path.join(parent, close[0]))}?"
-    return "Check the path." if parent else f"Check the path, or use one of the names {', '.join(named.NAMES)}."
-
-
-def _recognise(path: Path, format: str | None, decoding: Decoding) -> Collection | None:
+def _recognise(path: Path, options: Options, remote: Remote, by_pattern: bool) -> Collection | None:
+    format, decoding = options.format, options.decoding or Decoding()
     if not (path.is_dir() or path.is_file()):
         return None
-    if format != "images":
-        path = _inside_wrappers(path)
-    finders = [_FORMATS[format]] if format else _FORMATS.values()
-    return next(filter(None, (finder(path, decoding) for finder in finders)), None)
+    if format in (None, *_FORMATS):
+        inner = path if format == "images" else _inside_wrappers(path)
+        finders = [_FORMATS[format]] if format else _FORMATS.values()
+        if found := next(filter(None, (finder(inner, decoding) for finder in finders)), None):
+            return found
+    if not path.is_dir():
+        # In a pattern, a file of labels lies beside the images that the pattern is meant for.
+        as_manifest = format == "manifest" or (format is None and not options.raw and not by_pattern)
+        return manifest.find(path, decoding, remote) if as_manifest else None
+    if format in (None, "parquet") and (
+        tables := [f for f in records.files_under(path) if parquet.is_parquet(f, False)]
+    ):
+        splits = {split: [tables[n] for n in numbers] for split, numbers in records.by_split(path, tables).items()}
+        return parquet.collection(printable(path), splits, decoding, options.rules.max_record_bytes)
+    return records.find(path, options) if format in (None, *records.FORMATS) else None
 
 
 def _inside_wrappers(path: Path) -> Path:
@@ -168,7 +225,7 @@ def _may_be_data(name: str) -> bool:
 
 
 def _why_not(path: Path, format: str | None) -> str:
-    expected = "class folders of images, a folder of images, CIFAR batches, IDX files or an .npz"
+    expected = "class folders of images, a folder of images, CIFAR batches, IDX files, an .npz, a manifest or records"
     if format:
         return f"{printable(path)} does not hold data in the format {format!r}. Check the path, or leave format out."
     if not path.is_dir():

@@ -7,7 +7,8 @@ from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
-from stoker.errors import DataError, StorageError
+from stoker.errors import DataError, StokerError, StorageError
+from stoker.storage.remote import Url, shown
 from stoker.storage.stamps import note_reading
 
 _CLUTTER = {
@@ -50,21 +51,49 @@ class FileList:
 
 def printable(path: bytes | str | Path) -> str:
     """A path for a message. Bytes that are not UTF-8 are escaped, since they could not be printed."""
-    return os.fsencode(path).decode(errors="backslashreplace")
+    return shown(os.fsencode(path).decode(errors="backslashreplace"))
 
 
 def entries(folder: str | Path) -> tuple[list[str], list[str]]:
     """The sorted names of a folder's subfolders and files, without hidden ones and system clutter."""
-    folders: list[str] = []
-    files: list[str] = []
     try:
-        with os.scandir(folder) as scan:
-            for entry in scan:
-                if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER:
-                    (folders if _is_folder(entry) else files).append(entry.name)
+        if isinstance(folder, Url):
+            found = [
+                (name, folder.remote.is_folder(f"{folder}/{name}")) for name in folder.remote.names_in(folder.text)
+            ]
+        else:
+            with os.scandir(folder) as scan:
+                found = [(entry.name, _is_folder(entry)) for entry in scan]
     except OSError as error:
+        if isinstance(error, StokerError):
+            raise
         raise StorageError(f"Cannot list {printable(folder)}: {error.strerror}. Check its permissions.") from error
-    return sorted(folders), sorted(files)
+    found = sorted(entry for entry in found if not entry[0].startswith(".") and entry[0].lower() not in _CLUTTER)
+    return [name for name, is_folder in found if is_folder], [name for name, is_folder in found if not is_folder]
+
+
+def may_list(folder: Path) -> bool:
+    if not isinstance(folder, Url):
+        return os.access(folder, os.R_OK)
+    with contextlib.suppress(StokerError):
+        return entries(folder) is not None
+    return False
+
+
+def is_there(path: Path) -> bool:
+    """For optional files. Object storage refuses to say so to those who may not list."""
+    with contextlib.suppress(OSError):
+        return path.is_file()
+    return False
+
+
+def version_of(path: Path) -> tuple[int, str]:
+    """Its size, and a text that changes with its content."""
+    if isinstance(path, Url):
+        return path.size, path.version
+    with reading(path):
+        status = path.stat()
+    return status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -74,16 +103,16 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def walk(top: str) -> list[tuple[str, list[str]]]:
+def walk(top: Path) -> list[tuple[str, list[str]]]:
     """Each folder under `top` with its files, in torchvision's order. Links are followed, unless upwards."""
     found, waiting = [], [(top, frozenset[Path]())]
     while waiting:
         folder, above = waiting.pop()
-        real = Path(folder).resolve()
+        real = folder.resolve()
         if real not in above:
             folders, files = entries(folder)
-            found.append((folder, files))
-            waiting += [(os.path.join(folder, name), above | {real, *real.parents}) for name in folders]
+            found.append((str(folder), files))
+            waiting += [(folder / name, above | {real, *getattr(real, "parents", ())}) for name in folders]
     return sorted(found)
 
 
@@ -94,6 +123,8 @@ def reading(path: bytes | str | Path) -> Iterator[None]:
         yield
     except DataError as error:
         raise DataError(f"{printable(path)}: {error}") from error
+    except StokerError:
+        raise
     except OSError as error:
         fault = _fault(path, error)
         raise (DataError(f"{printable(path)}: {fault}") if isinstance(fault, DataError) else fault) from error

@@ -36,7 +36,7 @@ def train_epoch(
     model: nn.Module,
     batches: Iterable[Any],
     optimizer: optim.Optimizer,
-    schedule: optim.lr_scheduler.LRScheduler,
+    schedule: optim.lr_scheduler.LRScheduler | None,
     device: torch.device,
     progress: EpochProgress,
 ) -> Tally:
@@ -59,7 +59,8 @@ def train_epoch(
         loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         optimizer.zero_grad()
-        schedule.step()
+        if schedule is not None:
+            schedule.step()
         tally.add(loss, scores, labels)
         if step_done is not None:
             step_done.record(torch.cuda.current_stream(device))

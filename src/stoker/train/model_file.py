@@ -11,6 +11,7 @@ from torch import nn
 
 from stoker.errors import DataError, UsageError
 from stoker.host.atomic import replacing
+from stoker.train.features import Features
 from stoker.train.models import Architecture, build, check_name
 from stoker.train.preprocessing import Preprocessing, operators
 from stoker.train.weights import read_weights
@@ -56,7 +57,7 @@ def described_in(content: Mapping[str, Any], path: Path) -> tuple[Architecture, 
 
 
 def _from_known_keys(kind: Any, values: Mapping[str, Any]) -> Any:
-    return kind(**{field.name: values[field.name] for field in fields(kind)})
+    return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
 
 
 def load_model(run: str | os.PathLike[str], *, model: nn.Module | None = None) -> TrainedModel:
@@ -77,5 +78,8 @@ def load_model(run: str | os.PathLike[str], *, model: nn.Module | None = None) -
         check_name(architecture.name)
         model = build(architecture)
     model.load_state_dict(content["state_dict"])
-    steps = operators(preprocessing.steps(to_rgb=architecture.channels == 3))
+    if preprocessing.fields:
+        steps: list[Any] = [Features(preprocessing.fields, preprocessing.mean, preprocessing.std)]
+    else:
+        steps = operators(preprocessing.steps(to_rgb=architecture.channels == 3))
     return TrainedModel(model.eval(), content["classes"], steps, "L" if architecture.channels == 1 else "RGB")

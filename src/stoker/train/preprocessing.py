@@ -15,6 +15,7 @@ class Preprocessing:
     interpolation: str
     mean: list[float]
     std: list[float]
+    fields: list[str] | None = None  # of numeric records, which take the place of an image
 
     def resized_to(self, side: int) -> "Preprocessing":
         resize = self.resize and round(side * self.resize / min(self.size))

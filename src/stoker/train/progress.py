@@ -13,7 +13,7 @@ _REDRAW_S, _PLAIN_LINE_S = 0.25, 15.0
 
 
 class EpochProgress:
-    def __init__(self, title: str, steps: int, steps_after: int) -> None:
+    def __init__(self, title: str, steps: int | None, steps_after: int) -> None:
         """`steps_after` are those of later epochs, which the time left includes."""
         self._title, self._steps, self._steps_after = title, steps, steps_after
         self._start = self._shown = time.perf_counter()
@@ -46,8 +46,10 @@ class EpochProgress:
         if now - self._shown < (_REDRAW_S if self._bar else _PLAIN_LINE_S):
             return
         self._shown, elapsed = now, now - self._start
-        left = timedelta(seconds=round(elapsed / self._done * (self._steps - self._done + self._steps_after)))
-        text = f"{self._done}/{self._steps}  loss {loss():.3f}  {self.pace()}  ETA {left}"
+        text = f"{self._done}/{self._steps or '?'}  loss {loss():.3f}  {self.pace()}"
+        if self._steps:
+            left_s = elapsed / self._done * (self._steps - self._done + self._steps_after)
+            text += f"  ETA {timedelta(seconds=round(left_s))}"
         if self._bar:
             self._bar.update(self._task, completed=self._done, description=text, refresh=True)
         else:

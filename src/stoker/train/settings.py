@@ -28,3 +28,6 @@ class Settings:
     workers: int | None
     on_error: Literal["raise", "skip"]
     out: Path | None
+    dtypes: dict[str, str]
+    classes: int | None
+    root: Path | None

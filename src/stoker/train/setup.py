@@ -12,16 +12,22 @@ from stoker.data.dataset import Dataset
 from stoker.data.tensors import usable_device
 from stoker.errors import UsageError
 from stoker.formats.image import Decoding
+from stoker.sources.opening import find
+from stoker.sources.records.finding import Options
+from stoker.sources.records.parsing import schema_of
 from stoker.train import models, weights
+from stoker.train.features import features_of
 from stoker.train.model_file import described_in
 from stoker.train.models import Architecture
 from stoker.train.preprocessing import Call, Preprocessing
+from stoker.train.record_splits import PIPE, record_splits
 from stoker.train.settings import Settings
 from stoker.train.splits import Splits, choose_splits, sources_of
 from stoker.train.survey import Survey, survey
 from stoker.vision.passes import Form
 
 _SMALL_SIDE, _PHOTO_SIDE = 64, 224
+_MOST_LOOKED_AT, _MOST_VALUES, _LINEAR_LR = 2000, 10**7, 0.01
 _PHOTO_CROP_SHARE = 0.875
 _FEWEST_STEPS = 16  # in an epoch, so that small data sets still get enough updates
 
@@ -57,10 +63,14 @@ def prepare(settings: Settings) -> Setup:
 
     channels = settings.channels or (saved[0].channels if saved else None)
     decoding = Decoding("L" if channels == 1 else "RGB")
-    splits = choose_splits(settings.data, settings.val, settings.format, decoding)
-    seen = survey(splits.train)
-    if seen.channels == 1 and channels is None:  # grey arrays: any validation files must be read as grey too
-        splits = choose_splits(settings.data, settings.val, settings.format, Decoding("L")) if settings.val else splits
+    splits = _splits(settings, decoding)
+    if splits.look is not None and "image" not in splits.look[0]:
+        return _for_numbers(settings, splits, device)
+    seen = survey(splits.look or splits.train)
+    if (
+        seen.channels == 1 and channels is None and splits.look is None
+    ):  # grey arrays: any validation files must be read as grey too
+        splits = _splits(settings, Decoding("L")) if settings.val else splits
     small = max(seen.size or [seen.short_side]) <= _SMALL_SIDE
     name = name or ("cnn" if small and not settings.pretrained else "resnet18")
     channels = _channels(name, channels, seen)
@@ -85,7 +95,7 @@ def prepare(settings: Settings) -> Setup:
             f"{architecture.classes} classes: {problem}. Try another --image-size or --model."
         )
 
-    settings = _with_defaults(replace(settings, model=name), seen, preprocessing, len(splits.train), fine_tuning)
+    settings = _with_defaults(replace(settings, model=name), seen, preprocessing, _count(splits), fine_tuning)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(f"{name} has no parameters that require a gradient. Unfreeze some.")
     if settings.batch_size == 1 and models.has_batch_norm(model):
@@ -94,6 +104,43 @@ def prepare(settings: Settings) -> Setup:
     train_steps = _steps(splits.train, preprocessing, channels, settings.augment)
     val_steps = _steps(splits.val, preprocessing, channels, "none")
     return Setup(settings, splits, seen, architecture, model, preprocessing, train_steps, val_steps, device)
+
+
+def _splits(settings: Settings, decoding: Decoding) -> Splits:
+    options = Options(settings.format, schema=schema_of(settings.dtypes, None, None), decoding=decoding)
+    found = [] if any(each.startswith(PIPE) for each in settings.data) else find(settings.data, options)
+    if not found or any(collection.is_records for collection in found):
+        return record_splits(settings, options)
+    if settings.dtypes or settings.classes:
+        raise UsageError(
+            f"--dtype and --classes are for records, and {found[0].location} holds images. Leave them out."
+        )
+    return choose_splits(found, settings.val, decoding)
+
+
+def _count(splits: Splits) -> int:
+    """Of a stream, only its first samples are known."""
+    return len(splits.look or ()) if splits.train._recipe.is_stream else len(splits.train)
+
+
+def _for_numbers(settings: Settings, splits: Splits, device: torch.device) -> Setup:
+    assert splits.look is not None
+    name = settings.model or "linear"
+    for_images = settings.pretrained, settings.weights, settings.image_size, settings.channels, settings.augment
+    if name != "linear" or any(for_images):
+        raise UsageError("These records hold numbers, not images. Use --model linear, and no options for images.")
+    size = sum(np.size(value) for value in splits.look[0].values())
+    features = features_of(list(splits.look.shuffle().take(max(16, min(_MOST_LOOKED_AT, _MOST_VALUES // size)))))
+    shape = 1, len(features.mean)
+    preprocessing = Preprocessing(shape, None, "none", features.mean.tolist(), features.std.tolist(), features.fields)
+    architecture = Architecture(name, len(splits.classes), 1, shape)
+    model = models.build(architecture)
+    for parameter in model.parameters():  # the loss is convex, so a random start would only have to be undone
+        nn.init.zeros_(parameter)
+    seen = Survey(shape, 1, 1, False, [], [])
+    lr = settings.lr if settings.lr is not None or settings.optimizer == "sgd" else _LINEAR_LR
+    settings = _with_defaults(replace(settings, model=name, lr=lr), seen, preprocessing, _count(splits), False)
+    return Setup(settings, splits, seen, architecture, model, preprocessing, [], [], device)
 
 
 def _best_device() -> str:
@@ -167,5 +214,5 @@ def _steps(data: Dataset, preprocessing: Preprocessing, channels: int, augment: 
     ):
         raise UsageError(f"Some images have {odd} channels, and the model takes {channels}. Try --channels {odd}.")
     # Any file may differ in size from those that were looked at; an array's images cannot.
-    fitted = len(forms) == len(columns) and all(form[:2] == preprocessing.size for form in forms)
+    fitted = 0 < len(forms) == len(columns) and all(form[:2] == preprocessing.size for form in forms)
     return preprocessing.steps(augment, channels == 3 and any(form.channels == 1 for form in forms), fitted)

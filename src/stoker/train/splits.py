@@ -12,10 +12,11 @@ from stoker.data.sources import Columns
 from stoker.data.subsets import labels_of
 from stoker.errors import DataError, UsageError
 from stoker.formats.image import Decoding
-from stoker.sources.collection import split_named
+from stoker.sources.collection import Collection, split_named
 from stoker.sources.opening import find, open_split, splits_of
+from stoker.sources.records.finding import Options
 
-_HELD_OUT = 0.1
+HELD_OUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,10 @@ class Splits:
     val: Dataset
     classes: list[str]
     val_origin: str  # completes "N samples: ..."
+    look: Dataset | None = None  # for records: some of the training samples, which can be indexed
 
 
-def choose_splits(data: list[str], val: list[str], format: str | None, decoding: Decoding) -> Splits:
-    found = find(data, format, decoding)
+def choose_splits(found: list[Collection], val: list[str], decoding: Decoding) -> Splits:
     for collection in found if len(found) > 1 and not val else ():
         if split_named(os.path.basename(collection.location)) in ("val", "test"):
             raise UsageError(
@@ -47,10 +48,14 @@ def choose_splits(data: list[str], val: list[str], format: str | None, decoding:
             return _checked(
                 train, candidate, "the val split" if split == "val" else "the test split, as there is no val split"
             )
+    return hold_out(train, classes, found[0].location)
+
+
+def hold_out(train: Dataset, classes: list[str], location: str) -> Splits:
     if len(train) < 4:
-        raise DataError(f"{found[0].location} has {len(train)} samples, too few to hold any out. Add more.")
+        raise DataError(f"{location} has {len(train)} samples, too few to hold any out. Add more.")
     # The seed is fixed, so that runs with different seeds are measured on the same samples.
-    train, held_out = train.split(max(_HELD_OUT, 1 / len(train)), seed=0)
+    train, held_out = train.split(max(HELD_OUT, 1 / len(train)), seed=0)
     return Splits(train, held_out, classes, "held out of the training data, as there is no labelled val or test split")
 
 
@@ -107,7 +112,9 @@ def _require_classes(data: Dataset, location: str) -> list[str]:
 
 
 def _given_validation(locations: list[str], decoding: Decoding, train: Dataset) -> Dataset:
-    found = find(locations, None, decoding)
+    found = find(locations, Options(decoding=decoding))
+    if any(collection.is_records for collection in found):
+        raise UsageError("--val holds records, whose class numbers need not be those of DATA. Pack both in one go.")
     val = open_split(found, next((split for split in splits_of(found) if split != "train"), "train"))
     if unknown := sorted(set(_require_classes(val, found[0].location)) - set(train.classes or ())):
         raise DataError(

@@ -1,0 +1,49 @@
+"""`stoker pack`."""
+
+import signal
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from stoker.cli.records import Dtypes, dtypes_of
+from stoker.cli.train import OnError
+from stoker.errors import UsageError
+
+
+class Format(StrEnum):
+    webdataset = "webdataset"
+    tfrecord = "tfrecord"
+    recordio = "recordio"
+
+
+def pack(
+    data: Annotated[list[str], Argument(metavar="DATA...", help="Whatever stoker.open takes. Several are joined.")],
+    out: Annotated[str, Argument(metavar="OUT", help="A new folder.")],
+    format: Annotated[Format, Option(help="TFRecord and RecordIO hold tf.train.Example records.")] = Format.webdataset,
+    seed: Annotated[int, Option(help="Decides the order.")] = 0,
+    shuffle: Annotated[bool, Option(help="Shuffle the samples.")] = True,
+    shard_mb: Annotated[float, Option(min=0.001, help="A shard ends once it is this large.")] = 256,
+    short_side: Annotated[
+        int | None, Option(min=1, help="Shrink larger images until their shorter side is this.")
+    ] = None,
+    quality: Annotated[int, Option(min=1, max=100, help="Of JPEGs that are resized.")] = 90,
+    dtype: Dtypes = None,
+    on_error: Annotated[OnError, Option(help="skip leaves unreadable samples out, up to 1%.")] = OnError.stop,
+) -> None:
+    """Write data as shuffled shards of records, for object storage or a pipe."""
+    from stoker.sources.records.finding import Options
+    from stoker.sources.records.parsing import schema_of
+    from stoker.tools import pack as packing
+
+    if "://" in out:
+        raise UsageError(f"{out} is a URL. Pack into a local folder, and upload that.")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the partial folder is removed
+    how = packing.Packing(
+        format.value, seed if shuffle else None, int(shard_mb * 1e6), short_side, quality, on_error is OnError.skip
+    )
+    written = packing.pack(data, Path(out), how, Options(schema=schema_of(dtypes_of(dtype), None, None)))
+    for split, (samples, shards) in written.items():
+        print(f"{split}: {samples:,} samples in {shards:,} shard(s) in {out}")

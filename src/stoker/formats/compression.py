@@ -1,0 +1,59 @@
+"""Compressed files as streams, so that nothing is inflated beyond what is asked for."""
+
+import bz2
+import gzip
+import io
+import lzma
+import zlib
+from typing import Any, BinaryIO, cast
+
+from stoker.errors import DataError, StokerError
+
+_BUFFER_BYTES = 256 << 10
+
+
+def compression_of(head: bytes) -> str | None:
+    if head[:1] == b"\x78" and len(head) > 1 and int.from_bytes(head[:2]) % 31 == 0 and not head[1] & 0x20:
+        return "zlib"
+    starts = {b"\x1f\x8b\x08": "gzip", b"BZh": "bzip2", b"\xfd7zXZ\0": "xz"}
+    return next((name for start, name in starts.items() if head.startswith(start)), None)
+
+
+class _Zlib:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._state = file, zlib.decompressobj()
+
+    def read1(self, size: int) -> bytes:
+        while not self._state.eof:
+            given = self._state.unconsumed_tail or self._file.read(_BUFFER_BYTES)
+            if data := self._state.decompress(given, size):
+                return data
+            if not given:
+                raise EOFError("it ends before its end marker")
+        return b""
+
+
+class _Inflating(io.RawIOBase):
+    def __init__(self, reader: Any) -> None:
+        self._reader = reader
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._reader.read1(min(len(buffer), 4 * _BUFFER_BYTES))
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if isinstance(error, StokerError) or getattr(error, "errno", None):
+                raise
+            raise DataError(f"the compressed file is cut off or damaged ({error}). Fetch or write it again.") from error
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def inflated(file: BinaryIO, compression: str | None) -> BinaryIO:
+    """Closing it leaves `file` open."""
+    if compression is None:
+        return file
+    readers: dict[str, Any] = {"gzip": gzip.open, "zlib": _Zlib, "bzip2": bz2.open, "xz": lzma.open}
+    return cast(BinaryIO, io.BufferedReader(_Inflating(readers[compression](file)), _BUFFER_BYTES))

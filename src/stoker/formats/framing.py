@@ -1,0 +1,157 @@
+"""TFRecord, RecordIO and lines of text: where one record ends and the next begins."""
+
+import logging
+import os
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from stoker.errors import DataError
+from stoker.kernels.crc import masked_crc
+from stoker.kernels.framing import RECORDIO_MAGIC
+
+MAX_RECORD_BYTES = 512 << 20
+MAGIC = RECORDIO_MAGIC.to_bytes(4, "little")
+_TF_HEADER, _IO_HEADER = struct.Struct("<8sI"), struct.Struct("<4sI")
+_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+_LENGTH_BITS, _SMALL_BYTES = 29, 64
+_REMEDY = "Fetch or write the data again."
+
+
+@dataclass(frozen=True)
+class Rules:
+    max_record_bytes: int = MAX_RECORD_BYTES
+    max_corrupt: int = 0
+    only_in_a_row: bool = False  # a sound record resets the count of corrupt ones
+    magic_between_parts: bool = False
+
+
+def check_size(size: int, limit: int, what: str = "it") -> None:
+    if size > limit:
+        raise DataError(
+            f"{what} claims {size:,} bytes, and the limit is {limit:,}. If that is so, raise max_record_bytes."
+        )
+
+
+class Cursor:
+    """A place in a file of records. With `size`, large payloads are passed over instead of read."""
+
+    def __init__(self, file: BinaryIO, name: str, rules: Rules, size: int | None = None) -> None:
+        self.file, self.name, self.rules, self._size = file, name, rules, size
+        self.position = self.start = self.end = 0  # the last two of the current record
+        self.number = -1
+
+    def begin(self, at: int | None = None) -> None:
+        self.start, self.number = self.position if at is None else at, self.number + 1
+
+    def where(self) -> str:
+        return record_name(self.name, self.number, self.start)
+
+    def take(self, size: int, may_end: bool = False) -> bytes:
+        data = self.file.read(size)
+        self.position = self.end = self.position + len(data)
+        if len(data) < size and (data or not may_end):
+            raise DataError(f"it is cut off, {size - len(data):,} bytes or more before its end. {_REMEDY}")
+        return data
+
+    def payload(self, size: int) -> bytes:
+        if self._size is None or size <= _SMALL_BYTES:
+            return self.take(size)
+        self.file.seek(size - 1, os.SEEK_CUR)
+        self.position += size - 1
+        return self.take(1)[:0]
+
+    @property
+    def skips(self) -> bool:
+        return self._size is not None
+
+
+def record_name(file: str, number: int, start: int) -> str:
+    return f"record {number} of {file}, at byte {start}"
+
+
+def _crc(data: bytes) -> int:
+    return masked_crc(np.frombuffer(data, np.uint8))
+
+
+def is_tfrecord(head: bytes) -> bool:
+    return len(head) >= _TF_HEADER.size and _crc(head[:8]) == _TF_HEADER.unpack_from(head)[1]
+
+
+def tfrecords(cursor: Cursor) -> Iterator[bytes]:
+    corrupt, rules = 0, cursor.rules
+    while True:
+        cursor.begin()
+        if not (header := cursor.take(_TF_HEADER.size, may_end=True)):
+            return
+        if not is_tfrecord(header):
+            raise DataError(f"its length fails its checksum, so no later record can be found. {_REMEDY}")
+        check_size(size := int.from_bytes(header[:8], "little"), rules.max_record_bytes)
+        payload, checksum = cursor.payload(size), int.from_bytes(cursor.take(4), "little")
+        if cursor.skips or _crc(payload) == checksum:
+            corrupt *= not rules.only_in_a_row
+            yield payload
+        elif (corrupt := corrupt + 1) > rules.max_corrupt:
+            raise DataError(
+                f"it fails its checksum. {_REMEDY} Or raise the limit of corrupt records from {rules.max_corrupt}."
+            )
+        else:
+            logging.getLogger("stoker").warning("Skipped %s: it fails its checksum.", cursor.where())
+
+
+def recordios(cursor: Cursor) -> Iterator[bytes]:
+    while True:
+        cursor.begin()
+        parts: list[bytes] = []
+        total, aligned, flag = 0, True, _FIRST
+        while flag in (_FIRST, _MIDDLE):
+            if not (header := cursor.take(_IO_HEADER.size, may_end=not parts)):
+                return
+            magic, word = _IO_HEADER.unpack(header)
+            flag, size = divmod(word, 1 << _LENGTH_BITS)
+            if magic != MAGIC:
+                raise DataError(
+                    f"it has {magic.hex()} where RecordIO has {MAGIC.hex()}. Check the format and the wrapping."
+                )
+            if flag not in ((_MIDDLE, _LAST) if parts else (_WHOLE, _FIRST)):
+                raise DataError(f"its parts are out of order (flag {flag}). {_REMEDY}")
+            check_size(total := total + size + _IO_HEADER.size * bool(parts), cursor.rules.max_record_bytes)
+            parts.append(cursor.payload(size))
+            cursor.take(-size % 4)
+            aligned &= size % 4 == 0 or flag == _LAST
+        # MXNet splits a record where it holds the magic, and leaves that out. It does so only at multiples of 4.
+        yield (MAGIC if cursor.rules.magic_between_parts and aligned else b"").join(parts)
+
+
+def lines(cursor: Cursor) -> Iterator[bytes]:
+    limit = cursor.rules.max_record_bytes
+    while True:
+        cursor.begin()
+        if not (line := cursor.file.readline(limit + 1)):
+            return
+        cursor.position = cursor.end = cursor.position + len(line)
+        check_size(len(line := line.removesuffix(b"\n")), limit, "the line, so far,")
+        yield line
+
+
+def filled_lines(cursor: Cursor) -> Iterator[bytes]:
+    return (line for line in lines(cursor) if line.strip(b" \t\r\xef\xbb\xbf"))
+
+
+def as_tfrecord(payload: bytes) -> bytes:
+    length = len(payload).to_bytes(8, "little")
+    return b"".join([_TF_HEADER.pack(length, _crc(length)), payload, _crc(payload).to_bytes(4, "little")])
+
+
+def recordio_header(size: int) -> bytes:
+    """For one part, which every reader takes alike."""
+    if size >> _LENGTH_BITS:
+        raise DataError(f"a RecordIO record holds under 512 MiB, not {size:,} bytes. Use another format.")
+    return _IO_HEADER.pack(MAGIC, size)
+
+
+def as_recordio(payload: bytes) -> bytes:
+    return b"".join([recordio_header(len(payload)), payload, bytes(-len(payload) % 4)])

@@ -1,0 +1,96 @@
+"""Payloads that are read one at a time: MXNet's images, WebDataset's members, JSON and text. None runs code."""
+
+import io
+import json
+import math
+import re
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from stoker.errors import DataError
+from stoker.formats.compression import inflated
+from stoker.formats.framing import check_size
+
+_MXNET = struct.Struct("<IfQQ")
+_IMAGE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|P[56]\s+\d|....ftypavi", re.DOTALL
+)
+_WHOLE_NUMBERS = {"cls", "cls2", "class", "label", "index", "inx", "id"}
+
+
+def is_encoded_image(value: Any) -> bool:
+    return isinstance(value, bytes) and _IMAGE.match(value) is not None
+
+
+def mxnet_image(payload: bytes) -> dict[str, Any]:
+    count, label, *_ = _MXNET.unpack_from(payload.ljust(_MXNET.size, b"\0"))
+    start = _MXNET.size + 4 * count
+    if start >= len(payload):
+        raise DataError("it is too short for MXNet's header and an image. Read it with raw=True.")
+    labels = np.frombuffer(payload, "<f4", count, _MXNET.size).copy() if count else np.array([label], np.float32)
+    single = int(labels[0]) if float(labels[0]).is_integer() else labels[0]
+    return {"image": payload[start:], "label": single if len(labels) == 1 else labels}
+
+
+def is_mxnet_image(payload: bytes) -> bool:
+    start = _MXNET.size + 4 * int.from_bytes(payload[:4], "little")
+    return is_encoded_image(payload[start : start + 32])
+
+
+def text_of(line: bytes) -> str:
+    try:
+        return line.decode("utf-8-sig").removesuffix("\r")
+    except UnicodeDecodeError as error:
+        raise DataError(f"it is not UTF-8 text ({error.reason}). Convert the file, or use raw=True.") from None
+
+
+def json_of(text: bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"it is not JSON ({error}). Mend it, or use raw=True.") from None
+
+
+def members(sample: Mapping[str, Any], limit: int) -> dict[str, Any]:
+    """Each by its extension. Images, pickles and whatever else is unknown stay bytes."""
+    decoded = {}
+    for name, content in sample.items():
+        try:
+            decoded[name] = _member(name, content, limit) if isinstance(content, bytes) else content
+        except (ValueError, TypeError, SyntaxError, RecursionError) as error:
+            raise DataError(f"its {name!r} cannot be read: {error}") from error
+    return decoded
+
+
+def _member(name: str, content: bytes, limit: int) -> Any:
+    stem, _, extension = name.rpartition(".")
+    if extension == "gz":
+        file, size = inflated(io.BytesIO(content), "gzip"), 0
+        while block := file.read(1 << 20):  # measured before any of it is kept
+            check_size(size := size + len(block), limit, "inflated so far, it")
+        return _member(stem, inflated(io.BytesIO(content), "gzip").read(), limit)
+    if extension in _WHOLE_NUMBERS and re.fullmatch(rb"\s*-?\d{1,18}\s*", content):
+        return int(content)
+    if extension in ("txt", "text", "transcript", *_WHOLE_NUMBERS):
+        return content.decode()
+    if extension in ("json", "jsn"):
+        return json_of(content)
+    if extension in ("mp", "msgpack", "msg"):
+        import msgpack
+
+        return msgpack.unpackb(content, strict_map_key=False)
+    return _array(content) if extension == "npy" else content
+
+
+def _array(content: bytes) -> Any:
+    """`np.load` would allocate whatever the header claims."""
+    file, npy = io.BytesIO(content), np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects. Save plain arrays.")
+    values = np.frombuffer(content, dtype, math.prod(shape), file.tell())
+    return np.array(values.reshape(shape, order="F" if fortran else "C"), order="C")

@@ -1,0 +1,87 @@
+"""WebDataset's tar files: neighbouring members that share a key are one sample. No member becomes a path."""
+
+import re
+import tarfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stoker.errors import DataError
+from stoker.formats.framing import Cursor, check_size
+
+KEY = "__key__"
+_BLOCK, _MOST_NOTE_BYTES = 512, 1 << 20
+END = bytes(2 * _BLOCK)
+_REGULAR, _LONG_NAME, _PAX, _PAX_GLOBAL = (b"0", b"\0", b"7"), b"L", b"x", b"g"
+_KEY_AND_FIELD = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:])
+    digits = field.strip(b" \0") or b"0"
+    return int(digits, 8) if re.fullmatch(rb"[0-7]+", digits) else -1
+
+
+def is_tar(head: bytes) -> bool:
+    return len(head) >= _BLOCK and _number(head[148:156]) == sum(head[:148]) + sum(head[156:_BLOCK]) + 8 * ord(" ")
+
+
+def _members(cursor: Cursor, is_excerpt: bool) -> Iterator[tuple[int, str, int]]:
+    """The start, name and size of each regular file. The caller then reads its content."""
+    start, notes = cursor.position, dict[bytes, bytes]()
+    while any(header := cursor.take(_BLOCK, may_end=is_excerpt)):
+        kind, size = header[156:157], _number(header[124:136])
+        if not is_tar(header) or size < 0:
+            raise DataError("a tar header after its start is damaged. Fetch or write the data again.")
+        if kind in (_LONG_NAME, _PAX, _PAX_GLOBAL):
+            check_size(size, _MOST_NOTE_BYTES, "a tar header")
+            text = cursor.take(size + -size % _BLOCK)[:size]
+            found = (
+                {b"path": text.rstrip(b"\0")} if kind == _LONG_NAME else dict(re.findall(rb"\d+ (\w+)=(.*)\n", text))
+            )
+            notes |= found if kind != _PAX_GLOBAL else {}
+            continue
+        size = int(notes[b"size"]) if re.fullmatch(rb"\d{1,20}", notes.get(b"size", b"")) else size
+        check_size(size, cursor.rules.max_record_bytes, "a member")
+        prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
+        name = notes.get(b"path") or b"/".join(filter(None, [prefix, header[:100].partition(b"\0")[0]]))
+        yield start, name.decode(errors="surrogateescape") if kind in _REGULAR else "", size
+        start, notes = cursor.position, {}
+
+
+def samples(cursor: Cursor, is_excerpt: bool = False) -> Iterator[dict[str, Any]]:
+    """An excerpt has no blocks of zeros at its end; a whole file without them has been cut off."""
+    sample: dict[str, Any] = {}
+    total = end = 0
+    cursor.begin()
+    for start, name, size in _members(cursor, is_excerpt):
+        parts = _KEY_AND_FIELD.fullmatch(name)
+        if parts is None or re.match(r"__[^/]*__(/|$)|__MACOSX/", name):
+            cursor.payload(size + -size % _BLOCK)
+            continue
+        key, field = parts[1], parts[2].lower()
+        if sample and key != sample[KEY]:
+            cursor.end = end
+            yield sample
+            cursor.begin(start)
+            sample = {}
+        if not sample:
+            sample, total, cursor.start = {KEY: key}, 0, start
+        if field in sample:
+            raise DataError(f"the sample {key!r} has the field {field!r} twice. Give each sample a key of its own.")
+        check_size(total := total + size, cursor.rules.max_record_bytes)
+        sample[field] = cursor.payload(size)
+        cursor.take(-size % _BLOCK)
+        end = cursor.position
+    if sample:
+        cursor.end = end
+        yield sample
+
+
+def as_members(key: str, fields: Mapping[str, bytes]) -> bytes:
+    pieces = []
+    for field, content in sorted(fields.items()):
+        member = tarfile.TarInfo(f"{key}.{field}")
+        member.size, member.mode = len(content), 0o444
+        pieces += [member.tobuf(), content, bytes(-len(content) % _BLOCK)]
+    return b"".join(pieces)

@@ -1,0 +1,56 @@
+"""CRC-32C, by the processor's own instruction where it has one. Checking records one call at a time from Python
+would cost more than parsing them."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from stoker.kernels.jit import helper, kernel
+
+Bytes = NDArray[np.uint8]
+_POLYNOMIAL, _MASK_DELTA = 0x82F63B78, 0xA282EAD8
+_FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
+_ON_X86 = "+sse4.2" in _FEATURES
+_IN_HARDWARE = (_ON_X86 or "+crc" in _FEATURES) and not numba.config.DISABLE_JIT
+_TABLE = np.arange(256)
+for _ in range(8):
+    _TABLE = (_TABLE >> 1) ^ ((_TABLE & 1) * _POLYNOMIAL)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _with_word(_: Any, crc: Any, data: Any, at: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        short, long = ir.IntType(32), ir.IntType(64)
+        array = context.make_array(signature.args[1])(context, builder, arguments[1])
+        word = builder.load(builder.bitcast(builder.gep(array.data, [arguments[2]]), long.as_pointer()), align=1)
+        state, name = (long, "llvm.x86.sse42.crc32.64.64") if _ON_X86 else (short, "llvm.aarch64.crc32cx")
+        step = cgutils.get_or_insert_function(builder.module, ir.FunctionType(state, [state, long]), name)
+        return builder.zext(builder.call(step, [builder.trunc(arguments[0], state), word]), long)
+
+    return types.int64(types.int64, data, types.intp), emit
+
+
+@helper
+def masked(data: Bytes) -> int:
+    """As TFRecord stores it."""
+    crc, whole = 0xFFFFFFFF, 0
+    if _IN_HARDWARE:
+        whole = len(data) - len(data) % 8
+        for at in range(0, whole, 8):
+            crc = _with_word(crc, data, at)
+    for at in range(whole, len(data)):
+        crc = int(_TABLE[(crc ^ np.int64(data[at])) & 0xFF]) ^ (crc >> 8)
+    crc ^= 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
+
+
+@kernel
+def masked_crc(data: Bytes) -> int:
+    return masked(data)

@@ -1,0 +1,88 @@
+"""Find, read and check many framed records in one call. Whatever is unusual is left to `formats.framing`."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from stoker.kernels.crc import Bytes, masked
+from stoker.kernels.jit import helper, kernel
+from stoker.kernels.randomness import Indices
+
+RECORDIO_MAGIC = 0xCED7230A
+_open = types.ExternalFunction("open", types.int32(types.intp, types.int32))
+_pread = types.ExternalFunction("pread", types.intp(types.int32, types.intp, types.intp, types.int64))
+_close = types.ExternalFunction("close", types.int32(types.int32))
+
+
+@helper
+def _word(data: Bytes, at: int) -> int:
+    word = 0
+    for byte in range(4):
+        word |= int(np.int64(data[at + byte])) << 8 * byte
+    return word
+
+
+@helper
+def _sizes(data: Bytes, at: int, end: int, tfrecord: bool) -> tuple[int, int]:
+    """Of the payload and of the whole record; -1 unless a sound header of a one-part record is there."""
+    if tfrecord:
+        if at + 12 <= end and _word(data, at + 4) == 0 and masked(data[at : at + 8]) == _word(data, at + 8):
+            return _word(data, at), _word(data, at) + 16
+    elif at + 8 <= end and _word(data, at) == RECORDIO_MAGIC and _word(data, at + 4) >> 29 == 0:
+        return _word(data, at + 4), 8 + (_word(data, at + 4) + 3) // 4 * 4
+    return -1, -1
+
+
+@kernel
+def record_ends(chunk: Bytes, tfrecord: bool, limit: int, left: int) -> Indices:
+    """Of the records whose headers lie in the chunk. `left` bytes of the file follow the chunk's start."""
+    ends, count, at = np.empty(len(chunk) // 8 + 1, np.int64), 0, 0
+    while True:
+        payload, whole = _sizes(chunk, at, len(chunk), tfrecord)
+        if payload < 0 or payload > limit or at + whole > left:
+            return ends[:count].copy()
+        at += whole
+        ends[count] = at
+        count += 1
+
+
+@kernel
+def payloads(data: Bytes, starts: Indices, ends: Indices, tfrecord: bool) -> tuple[Indices, Indices, bool]:
+    """Where each record's payload lies, with a start of -1 if it is not sound; and whether all are."""
+    first, last, sound = np.full(len(starts), -1), np.zeros(len(starts), np.int64), True
+    for i in range(len(starts)):
+        payload, whole = _sizes(data, starts[i], min(ends[i], len(data)), tfrecord)
+        at = starts[i] + (12 if tfrecord else 8)
+        fits = payload >= 0 and starts[i] + whole <= min(ends[i], len(data))
+        if fits and (not tfrecord or masked(data[at : at + payload]) == _word(data, at + payload)):
+            first[i], last[i] = at, at + payload
+        else:
+            sound = False
+    return first, last, sound
+
+
+@kernel
+def read_spans(paths: Any, files: Any, offsets: Indices, sizes: Indices, order: Indices, out: Bytes) -> Indices:
+    """Read the spans one after another in this order, neighbours at once; return their starts, or none on any fault.
+
+    Each row of `paths` is a path that ends in a zero. From Python, each read would have to win the GIL back.
+    """
+    places, at, n, descriptor, opened = np.empty(len(order), np.int64), 0, 0, -1, -1
+    while n < len(order):
+        file, offset, size = files[order[n]], offsets[order[n]], 0
+        while n < len(order) and files[order[n]] == file and offsets[order[n]] == offset + size:
+            places[order[n]] = at + size
+            size += sizes[order[n]]
+            n += 1
+        if file != opened:
+            if descriptor >= 0:
+                _close(descriptor)
+            descriptor, opened = _open(paths[file].ctypes.data, 0), file
+        if size < 0 or at + size > len(out) or _pread(descriptor, out[at:].ctypes.data, size, offset) != size:
+            places = places[:0]
+            break
+        at += size
+    if descriptor >= 0:
+        _close(descriptor)
+    return places

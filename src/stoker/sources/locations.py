@@ -1,0 +1,67 @@
+"""From what a user wrote to paths: `~`, glob patterns, braces and URLs."""
+
+import contextlib
+import difflib
+import glob
+import os
+import re
+from itertools import islice
+from pathlib import Path
+from typing import Any, cast
+
+from braceexpand import braceexpand
+
+from stoker.errors import MissingError, UsageError
+from stoker.sources import named
+from stoker.storage.files import printable
+from stoker.storage.remote import Remote, in_background
+
+_MOST_BRACED = 1_000_000
+
+
+def expand(location: str, remote: Remote) -> tuple[list[Path], bool]:
+    """Absolute paths, so that changing directory later does no harm, and whether a pattern gave them.
+
+    A URL comes as a `Url`, which stands in for a `Path`.
+    """
+    location = location.removeprefix("file://")
+    names = [location]
+    if not os.path.exists(os.path.expanduser(location)):
+        with contextlib.suppress(ValueError):  # unbalanced
+            names = list(islice(braceexpand(location, escape=False), _MOST_BRACED + 1))
+    if len(names) > _MOST_BRACED:
+        raise UsageError(f"{printable(location)} stands for more than {_MOST_BRACED:,} names. Check its braces.")
+    if re.match(r"[a-z][a-z0-9+]+://", location):
+        found = [each.result() for each in [in_background(_at_url, name, remote) for name in names]]
+    else:
+        found = list(map(_on_disk, names))
+    return [path for paths, _ in found for path in paths], any(by_pattern for _, by_pattern in found)
+
+
+def _at_url(text: str, remote: Remote) -> tuple[list[Path], bool]:
+    is_pattern = "*" in text.partition("?")[0] if text.startswith("http") else glob.escape(text) != text
+    urls: list[Any] = remote.matches(text) if is_pattern else [url for url in [remote.url(text)] if url.exists()]
+    if not urls:
+        raise MissingError(f"Nothing {'matches' if is_pattern else 'is at'} {printable(text)}. Check the URL.")
+    return cast(list[Path], urls), is_pattern
+
+
+def _on_disk(location: str) -> tuple[list[Path], bool]:
+    path = os.path.expanduser(location)
+    if os.path.exists(path):
+        return [Path(os.path.abspath(path))], False
+    if glob.escape(path) != path:
+        if matches := sorted(glob.glob(path, recursive=True)):
+            return [Path(os.path.abspath(match)) for match in matches], True
+        raise MissingError(f"Nothing matches the pattern {printable(location)}. Check it, and the current folder.")
+    raise MissingError(f"{printable(location) or 'An empty path'} does not exist. {_suggestion(path)}")
+
+
+def _suggestion(missing: str) -> str:
+    parent, name = os.path.split(missing.rstrip(os.sep))
+    known = [] if parent else named.NAMES
+    with contextlib.suppress(OSError):
+        known = [*known, *os.listdir(parent or ".")]
+    if close := difflib.get_close_matches(name, known, 1, 0.75):
+        return f"Did you mean {printable(os.path.join(parent, close[0]))}?"
+    return "Check the path." if parent else f"Check the path, or use one of the names {', '.join(named.NAMES)}."

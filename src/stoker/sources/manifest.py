@@ -1,0 +1,164 @@
+"""A table of image paths and labels: CSV, or JSON Lines."""
+
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.data.sources import Column, Columns
+from stoker.errors import DataError
+from stoker.formats.image import Decoding
+from stoker.sources.class_names import label_map
+from stoker.sources.collection import Collection, split_named
+from stoker.sources.folder_layout import is_image
+from stoker.sources.folders import ImageFiles
+from stoker.storage.files import FileList, is_there, printable, reading
+from stoker.storage.remote import Remote, shown
+
+_LABELS = "label", "labels", "class", "classname", "category", "target", "classid", "labelid", "y"
+_SPLITS = "split", "set", "subset", "partition"
+_HEAD_BYTES, _FIRST_ROWS = 64 << 10, 12
+_IMAGE_FOLDERS = "", "images"
+Row = tuple[int, dict[Any, Any]]  # its line, and its values by column
+
+
+def _plain(name: object) -> str:
+    return "".join(filter(str.isalnum, str(name).lower()))
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str) and is_image(shown(value.strip()))
+
+
+def _text(data: bytes) -> str:
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        return data.decode("utf-16", "replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:  # as Excel saves it, unless the head merely ends inside a character
+        return data.decode("cp1252" if error.end < len(data) else "utf-8-sig", "replace")
+
+
+def _json_rows(text: str) -> Iterator[Row]:
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if line.strip():
+            try:
+                yield number, {_plain(name): value for name, value in json.loads(line).items()}
+            except (ValueError, AttributeError, RecursionError) as error:
+                raise DataError(f"line {number} is not a JSON object ({error}). Mend or remove it.") from None
+
+
+def _csv_rows(text: str, delimiter: str) -> Iterator[Row]:
+    """The header is the last row before the first that names an image; what comes before it is a title."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = ((reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row]))
+        header: list[str] = []
+        for number, cells in islice(rows, _FIRST_ROWS):
+            if any(map(_is_path, cells)):
+                names = [_plain(name) or n for n, name in enumerate(header)] if len(header) >= len(cells) else []
+                for line, row in chain([(number, cells)], rows):
+                    yield line, dict(zip(names or range(len(row)), row, strict=False))
+                return
+            header = cells
+    except csv.Error as error:
+        raise DataError(f"line {reader.line_num} is not CSV ({error}). Check its quotes.") from None
+
+
+def _rows(text: str) -> Iterator[Row]:
+    if text.lstrip()[:1] == "{":
+        return _json_rows(text)
+
+    def columns(delimiter: str) -> int:
+        try:
+            row = next(_csv_rows(text[:_HEAD_BYTES], delimiter), (0, {}))[1]
+        except DataError:
+            return 0
+        return len(row) if delimiter != " " or len(row) != 2 or str(row.get(1)).isdecimal() else 0
+
+    best = max(",;\t|", key=columns)
+    return _csv_rows(text, best if columns(best) or not columns(" ") else " ")
+
+
+def find(path: Path, decoding: Decoding, remote: Remote) -> Collection | None:
+    if not path.is_file():
+        return None
+    with reading(path):
+        with path.open("rb") as file:
+            head = _text(file.read(_HEAD_BYTES))
+        try:
+            first = next(_rows(head), (0, {}))[1] if "\0" not in head else {}
+        except DataError:
+            return None
+        if (source := next((name for name, value in first.items() if _is_path(value)), None)) is None:
+            return None
+        return _collection(path, _rows(_text(path.read_bytes())), first, source, decoding, remote)
+
+
+def _label_column(first: dict[Any, Any], source: Any, split: Any) -> Any:
+    if named := next((name for name in _LABELS if name in first), None):
+        return named
+    others = [
+        name for name in first if name not in (source, split, "id", "index") and not str(name).endswith("metadata")
+    ]
+    others = [name for name in others if isinstance(name, str) or isinstance(source, int)]
+    if len(others) > 1:
+        raise DataError(f"any of the columns {others[:5]} could hold the labels. Name that one label.")
+    return others[0] if others else None
+
+
+def _collection(
+    path: Path, rows: Iterable[Row], first: dict[Any, Any], source: Any, decoding: Decoding, remote: Remote
+) -> Collection:
+    split_column = next((name for name in _SPLITS if name in first), None)
+    label_column = _label_column(first, source, split_column)
+    root = _root(path, first[source])
+    found: dict[str, tuple[FileList, list[str]]] = {}
+    for line, row in rows:
+        split = split_named(str(row.get(split_column))) if split_column else "train"
+        label = re.sub(r"^(\d+)\.0*$", r"\1", str(row.get(label_column, "")).strip())
+        if not isinstance(row.get(source), str) or not row[source]:
+            raise DataError(f"line {line} names no image. Mend or remove it.")
+        if split is None:
+            raise DataError(f"line {line} has the split {row.get(split_column)!r}. Make it train, val or test.")
+        if label_column is not None and (not label or isinstance(row[label_column], list | dict | None)):
+            raise DataError(f"line {line} has no single label. Give it one, or remove it.")
+        files, labels = found.setdefault(split, (FileList(), []))
+        files.append(_located(root, row[source]))
+        labels.append(label)
+    names = {label for _, labels in found.values() for label in labels}
+    classes, label_of = (None, {}) if label_column is None else label_map(names, None)
+
+    def columns(files: FileList, labels: list[str]) -> Columns:
+        fields: dict[str, Column] = {"image": ImageFiles(files, decoding, remote)}
+        if classes is not None:
+            fields["label"] = np.array([label_of[label] for label in labels], np.int64)
+        return Columns(fields, classes, files.name)
+
+    return Collection(printable(path), {split: partial(columns, *lists) for split, lists in found.items()})
+
+
+def _located(root: Path, name: str) -> str:
+    name = name.strip()
+    if "://" in name:
+        return name
+    name = name.replace("\\", "/").removeprefix("./")
+    return name if os.path.isabs(name) else f"{root}/{name}"
+
+
+def _root(manifest: Path, first: str) -> Path:
+    """Paths start from the manifest's folder, or from one beside it that is named images or as the manifest is."""
+    folders = [
+        manifest.parent / name if name else manifest.parent
+        for name in (*_IMAGE_FOLDERS, manifest.name.partition(".")[0])
+    ]
+    relative = first.strip().replace("\\", "/").removeprefix("./")
+    return folders[0] if "://" in first else next((each for each in folders if is_there(each / relative)), folders[0])

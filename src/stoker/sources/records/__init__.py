@@ -1,0 +1,1 @@
+"""Files and pipes of records. A source gives encoded records; parsing them is a step, which workers do."""

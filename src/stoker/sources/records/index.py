@@ -1,0 +1,147 @@
+"""Where a file's records lie, and their labels: found once, and kept. `docs/stored-formats.md` has the format."""
+
+import contextlib
+import hashlib
+import io
+import logging
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from stoker.data.streams import chunks
+from stoker.errors import DataError
+from stoker.formats.framing import Cursor, Rules
+from stoker.host.atomic import replacing
+from stoker.kernels.framing import record_ends
+from stoker.kernels.randomness import Indices
+from stoker.sources.records.parsing import LABEL_FIELDS, Parse
+from stoker.sources.records.shard import FRAMINGS, Shard, located
+from stoker.storage.cache import cache_folder
+from stoker.storage.files import is_there, reading
+
+VERSION = 1
+SUFFIX = ".index"
+_SCAN_BYTES, _LARGE_RECORD_BYTES, _HEADER_BYTES = 1 << 20, 32 << 10, 12
+_MOST_GROWTH = 64  # of an index over its file, beyond which it is not inflated
+Arrays = dict[str, Any]
+
+
+def index_bytes(size: int, **arrays: Any) -> bytes:
+    np.savez_compressed(file := io.BytesIO(), version=VERSION, size=size, **arrays)
+    return file.getvalue()
+
+
+def _read_index(path: Path, shard: Shard) -> Arrays | None:
+    """None unless it is a sound index of a file of this size."""
+    with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
+        data = path.read_bytes()
+        members = zipfile.ZipFile(io.BytesIO(data)).filelist
+        if all(each.file_size <= _MOST_GROWTH * shard.size + 4096 for each in members):
+            arrays = dict(np.load(io.BytesIO(data)))
+            if arrays["version"] == VERSION and arrays["size"] == shard.size:
+                return arrays
+    return None
+
+
+def _kept(shard: Shard, rules: Rules, what: str, make: Callable[[], Arrays]) -> Arrays:
+    """From beside the file, where `stoker pack` puts it; or from the cache folder; or made now."""
+    beside = shard.path.with_name(shard.path.name + SUFFIX)
+    if not rules.max_corrupt and is_there(beside) and what in (arrays := _read_index(beside, shard) or {}):
+        return arrays
+    identity = shard.name, shard.size, shard.version, shard.framing, rules.max_corrupt, what
+    path = cache_folder() / "indexes" / f"{hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]}.v{VERSION}"
+    if arrays := _read_index(path, shard) or {}:
+        return arrays
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # one rank builds it, and the others wait
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(path.with_suffix(".lock")))
+        if arrays := _read_index(path, shard) or {}:
+            return arrays
+        arrays = make()
+        try:
+            with replacing(path) as file:
+                file.write(index_bytes(shard.size, **arrays))
+        except OSError as error:
+            logging.getLogger("stoker").warning("The index of %s cannot be kept: %s.", shard.name, error.strerror)
+    return arrays
+
+
+def spans_of(shard: Shard, rules: Rules) -> tuple[Indices, Indices]:
+    """The start and size of each record, framing included."""
+    if (starts := _from_mxnet_index(shard)) is not None:
+        return starts, np.diff(starts, append=shard.size)
+    arrays = _kept(shard, rules, "sizes", lambda: _scan(shard, rules))
+    sizes, gaps = (arrays[name].astype(np.int64).ravel() for name in ("sizes", "gaps"))
+    if len(sizes) != len(gaps) or (
+        len(sizes) and (min(sizes.min(), gaps.min()) < 0 or (sizes + gaps).sum() > shard.size)
+    ):
+        raise DataError(f"The index of {shard.name} does not fit it. Delete {shard.name}{SUFFIX}.")
+    return np.cumsum(sizes + gaps) - sizes, sizes
+
+
+def _from_mxnet_index(shard: Shard) -> Indices | None:
+    if shard.framing != "recordio" or shard.path.suffix != ".rec":
+        return None
+    beside = shard.path.with_name(shard.path.name.removesuffix("rec") + "idx")
+    with contextlib.suppress(ValueError, OverflowError):
+        if is_there(beside) and len(starts := np.unique(np.array(beside.read_bytes().split()[1::2], np.int64))):
+            return starts if starts[0] >= 0 and starts[-1] < shard.size else None
+    return None
+
+
+def _scan(shard: Shard, rules: Rules) -> Arrays:
+    if shard.framing in ("tfrecord", "recordio") and not rules.max_corrupt:
+        sizes = np.diff(_ends(shard, rules), prepend=0)
+        return {"sizes": sizes, "gaps": np.zeros_like(sizes)}
+    edges = np.fromiter(
+        (edge for _, at in shard.records(rules, skipping=True) for edge in (at.start, at.end)), np.int64
+    )
+    steps = np.diff(edges, prepend=0)
+    return {"gaps": steps[::2], "sizes": steps[1::2]}
+
+
+def _ends(shard: Shard, rules: Rules) -> Indices:
+    found = [np.zeros(0, np.int64)]
+    with reading(shard.name):
+        file = shard.open()
+    with file, located(cursor := Cursor(file, shard.name, rules, shard.size)):
+        wanted, is_tfrecord = _SCAN_BYTES, shard.framing == "tfrecord"
+        while (position := cursor.position) < shard.size:
+            file.seek(position)
+            chunk = np.frombuffer(file.read(wanted), np.uint8)
+            ends = position + record_ends(chunk, is_tfrecord, rules.max_record_bytes, shard.size - position)
+            cursor.number += len(ends)
+            if not len(ends):  # in several parts, or damaged
+                file.seek(position)
+                if next(FRAMINGS[shard.framing](cursor), None) is None:
+                    raise DataError("the file has become shorter. Open it again once it is written.")
+                ends = np.array([cursor.position])
+            found.append(ends)
+            cursor.position = int(ends[-1])
+            wanted = _SCAN_BYTES if cursor.position - position < _LARGE_RECORD_BYTES * len(ends) else _HEADER_BYTES
+    return np.concatenate(found)
+
+
+def labels_in(shard: Shard, rules: Rules, parser: Parse) -> Indices | None:
+    """None unless every record has one whole number as its label."""
+
+    def collect() -> Arrays:
+        labels: list[int] = []
+        skipping = shard.framing == "webdataset"
+        for records in chunks((record for record, _ in shard.records(rules, skipping)), 64):
+            if skipping:
+                records = [{name: record[name] for name in LABEL_FIELDS if name in record} for record in records]
+            found = parser.labels_of(records)
+            if not all(isinstance(label, int | np.number) and float(label).is_integer() for label in found):
+                return {"labels": np.zeros((0, 0), np.int64)}
+            labels += map(int, found)
+        return {"labels": np.array(labels, np.int64)}
+
+    labels = _kept(shard, rules, "labels", collect)["labels"]
+    return labels.astype(np.int64) if labels.ndim == 1 else None

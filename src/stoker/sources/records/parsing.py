@@ -1,0 +1,233 @@
+"""`stoker.parse`: encoded records to samples, a whole piece at a time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.data.arguments import one_of
+from stoker.data.memory import BatchMemory
+from stoker.data.piece import WHOLE, Piece, Rows, Stage
+from stoker.data.recipe import ENDLESS, Operator
+from stoker.data.sources import value_at
+from stoker.errors import DataError, UsageError
+from stoker.formats import example, payloads, tensor_record
+from stoker.formats.fields import ABSENT, Place, Schema, Table
+from stoker.formats.framing import MAX_RECORD_BYTES
+from stoker.formats.image import MODES, Decoding, EncodedList
+from stoker.formats.packed import Packed
+from stoker.formats.tar import KEY
+from stoker.sources.folder_layout import is_image
+
+_IMAGE_FIELDS = "image/encoded", "image", "image_raw", "encoded", "img"
+LABEL_FIELDS = "image/class/label", "label", "labels", "cls", "class", "target", "y"
+_TITLES = {"example": "tf.train.Example", "tensors": "RecordIO-protobuf record"}
+
+
+def kind_of(record: Any) -> str | None:
+    if isinstance(record, Mapping):
+        return "members"
+    if not isinstance(record, bytes):
+        raise UsageError(f"stoker.parse takes the bytes of records, not a {type(record).__name__}. Use raw=True.")
+    for kind, reader in (("example", partial(example.parse, choose=lambda _: [])), ("tensors", tensor_record.parse)):
+        if record[:1] in (b"\x0a", b"\x12"):
+            reader(Packed.of([record]), table := Table(1, Schema()))
+            if not table.malformed[0]:
+                return kind
+    if payloads.is_mxnet_image(record):
+        return "mxnet"
+    return "image" if payloads.is_encoded_image(record) else "json" if record.lstrip()[:1] == b"{" else None
+
+
+@dataclass(frozen=True, eq=False)
+class Parse(Operator):
+    schema: Schema
+    decoding: Decoding | None  # None leaves images as the fields that they are
+    kind: str | None = None  # None has it recognised in each piece
+    image_field: str | None = None  # likewise
+    _gives_ragged_fields = True
+
+    @staticmethod
+    def _fuse(chain: Sequence[tuple[Any, int]]) -> Stage:
+        if len(chain) > 1:
+            raise UsageError("These records are parsed already. Open them with raw=True, or leave parse out.")
+        return _Parsing(chain[0][0])
+
+    def table_of(self, records: Packed | list[Any], place: Place | None = None) -> Table:
+        looks = (kind_of(records[i]) for i in range(len(records)))
+        kind = self.kind or next(filter(None, looks), "example")
+        table = Table(len(records), self.schema, place)
+        if kind in _TITLES:
+            packed = records if isinstance(records, Packed) else Packed.of(records)
+            if kind == "example":
+                example.parse(packed, table, self._worth_reading)
+            else:
+                tensor_record.parse(packed, table)
+            problem = f"it is no {_TITLES[kind]}, or a damaged one. To get its bytes, use raw=True or leave parse out."
+            table.errors |= {i: DataError(problem) for i in np.flatnonzero(table.malformed).tolist()}
+        else:
+            self._add_one_by_one(table, records, kind)
+        table.add_declared()
+        return table
+
+    def _worth_reading(self, names: list[str]) -> list[str]:
+        """Images with a label need only those two."""
+        image = self.image_field or _IMAGE_FIELDS[0]
+        label = label_among(names) if self.decoding and image in names else None
+        return [name for name in names if name in (image, label, *self.schema.names)] if label else names
+
+    def _add_one_by_one(self, table: Table, records: Any, kind: str) -> None:
+        read: Any = {
+            "members": self._members,
+            "mxnet": payloads.mxnet_image,
+            "json": payloads.json_of,
+            "text": lambda line: {"text": payloads.text_of(line)},
+            "image": lambda image: {"image": image},
+        }[kind]
+        samples: list[Any] = [{}] * len(records)
+        for i in range(len(records)):
+            try:
+                sample = read(records[i])
+                samples[i] = sample if isinstance(sample, dict) else {"value": sample}
+            except DataError as error:
+                table.errors[i] = error
+        for name in dict.fromkeys(name for sample in samples for name in sample):
+            table.add_each(name, partial(self._declared, name, samples))
+
+    def _members(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """The image gets one name, since its extension may differ from sample to sample."""
+        fields = payloads.members(sample, self.schema.max_bytes)
+        images = [name for name in fields if self.decoding and is_image(f".{name}") and name not in self.schema.names]
+        if images:
+            fields[_IMAGE_FIELDS[0]] = fields.pop(min(images, key=lambda name: ("." in name, name[-3:] == "png")))
+        return fields
+
+    def _declared(self, name: str, samples: list[Any], i: int) -> Any:
+        value, dtype = samples[i].get(name, ABSENT), self.schema.dtypes.get(name)
+        if value is ABSENT or not (dtype is not None or name in self.schema.shapes) or isinstance(value, str):
+            return value
+        try:
+            if isinstance(value, bytes):
+                value = [value] if dtype is None or dtype.kind == "U" else np.frombuffer(value, dtype).copy()
+            return self.schema.shaped(
+                name, value if isinstance(value, list) and bytes in map(type, value) else np.array(value, dtype)
+            )
+        except (ValueError, TypeError, OverflowError) as error:
+            raise DataError(f"{name!r} cannot be read as declared: {error}") from error
+
+    def image_in(self, table: Table) -> str | None:
+        for name, column in table.columns.items() if self.decoding else ():
+            if isinstance(column, list) and name not in self.schema.dtypes:
+                sure = name in (self.image_field, _IMAGE_FIELDS[0]) or (self.kind == "mxnet" and name == "image")
+                likely = name in _IMAGE_FIELDS or name.endswith("-ref")
+                if sure or (likely and not self.image_field and any(map(payloads.is_encoded_image, column))):
+                    return name
+        return None
+
+    def labels_of(self, records: list[Any]) -> list[Any]:
+        table = replace(self, schema=Schema()).table_of(records)
+        if (name := label_among(list(table.columns))) is None:
+            return [ABSENT] * len(records)
+        column = table.columns[name]
+        return column if isinstance(column, list) else [value_at(column[0], row) for row in column[1]]
+
+
+def label_among(names: Sequence[str]) -> str | None:
+    return next((name for name in LABEL_FIELDS if name in names), None)
+
+
+class _Parsing:
+    def __init__(self, operator: Parse) -> None:
+        self._operator = operator
+
+    def piece_size(self, columns: Mapping[str, Any]) -> int | None:
+        return None if self._operator.image_field else ENDLESS
+
+    def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
+        def place(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+            array = batch.claim(name, shape, dtype) if batch else None
+            return (
+                (np.empty((len(piece), *shape), dtype), np.arange(len(piece)))
+                if array is None
+                else (array, piece.slots)
+            )
+
+        encoded: Any = piece.table.pop(WHOLE, None)
+        records = piece.whole_samples() if encoded is None else encoded.column.take(encoded.indices)
+        table = self._operator.table_of(records, place)
+        for i, error in table.errors.items():
+            piece.fail(i, "parsing", error)
+        columns, rows = self._as_images(table), np.arange(len(piece))
+        partial_fields = [n for n, c in columns.items() if isinstance(c, list) and any(each is ABSENT for each in c)]
+        piece.table = {name: Rows(*c) if isinstance(c, tuple) else Rows(c, rows) for name, c in columns.items()}
+        piece.samples = None if columns and not partial_fields else [{} for _ in rows]
+        for name in partial_fields:
+            for sample, value in zip(piece.samples or (), columns[name], strict=True):
+                sample |= {} if value is ABSENT else {name: value}
+            del piece.table[name]
+        piece.clock.lap("parse", len(piece))
+
+    def _as_images(self, table: Table) -> dict[str, Any]:
+        columns: dict[str, Any] = dict(table.columns)
+        if (name := self._operator.image_in(table)) is None or self._operator.decoding is None:
+            return columns
+        first = {"image": EncodedList(columns.pop(name), self._operator.decoding)}
+        if (label := label_among(list(columns))) is None:
+            return first | columns
+        if KEY not in columns:  # what else describes the image is left out, unless it was asked for
+            columns = {field: c for field, c in columns.items() if field == label or field in table.schema.names}
+        columns.pop(KEY, None)
+        return first | {"label": columns.pop(label)} | columns
+
+
+def schema_of(dtypes: Any, shapes: Any, defaults: Any, max_bytes: int = MAX_RECORD_BYTES) -> Schema:
+    for title, given in {"dtypes": dtypes, "shapes": shapes, "defaults": defaults}.items():
+        if not (given is None or (isinstance(given, Mapping) and all(isinstance(name, str) for name in given))):
+            raise UsageError(f"{title} must be a dict by the names of fields, not {given!r:.80}.")
+    types = {name: _dtype(name, value) for name, value in (dtypes or {}).items()}
+    return Schema(
+        types, {name: _shape(name, value) for name, value in (shapes or {}).items()}, dict(defaults or {}), max_bytes
+    )
+
+
+def _dtype(name: str, value: Any) -> np.dtype[Any]:
+    try:
+        dtype: np.dtype[Any] = np.dtype(value)
+    except TypeError:
+        dtype = np.dtype(object)
+    if value is None or dtype.kind not in "biufcU":
+        raise UsageError(f'The type of {name!r} must be a number type such as "float64", or "str", not {value!r}.')
+    return dtype
+
+
+def _shape(name: str, value: Any) -> tuple[int, ...]:
+    sides = [-1 if side is None else side for side in (value if np.iterable(value) else [value])]
+    if not all(isinstance(side, int) and (side > 0 or side == -1) for side in sides) or sides.count(-1) > 1:
+        raise UsageError(f"The shape of {name!r} must be whole numbers, of which one may be -1, not {value!r}.")
+    return tuple(sides)
+
+
+def parse(
+    dtypes: Mapping[str, Any] | None = None,
+    *,
+    shapes: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    mode: Literal["RGB", "L", "RGBA"] | None = "RGB",
+    exif: bool = True,
+) -> Operator:
+    """The step that turns the bytes of records into dicts of their fields, as `stoker.open` does.
+
+    Args:
+        dtypes: For a field of bytes, the type of the array that they are, or "str"; for numbers, a conversion.
+        shapes: For each field, such as `(28, 28)`; -1 stands for a length that varies. Without one, a single
+            value is a number and several are an array.
+        defaults: For records that lack the field.
+        mode, exif: For encoded images. With `mode=None` they stay bytes, under their own names.
+    """
+    return Parse(schema_of(dtypes, shapes, defaults), decoding_of(mode, exif))
+
+
+def decoding_of(mode: str | None, exif: bool) -> Decoding | None:
+    return None if mode is None else Decoding(one_of("mode", mode, list(MODES)), bool(exif))

@@ -1,0 +1,216 @@
+"""Files of records as a source: by position where they are not compressed, and otherwise as a stream."""
+
+import io
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from stoker.data.memory import Pool
+from stoker.data.piece import WHOLE, Piece, Rows
+from stoker.data.sources import Classes, Records, RecordStream
+from stoker.errors import DataError, StorageError
+from stoker.formats import tar
+from stoker.formats.framing import Cursor, Rules, check_size, record_name
+from stoker.formats.packed import Packed
+from stoker.kernels import framing, randomness
+from stoker.kernels.randomness import Indices, derive_key
+from stoker.sources.arrays import classes_of
+from stoker.sources.records.index import labels_in, spans_of
+from stoker.sources.records.parsing import Parse
+from stoker.sources.records.shard import FRAMINGS, Shard
+from stoker.storage.remote import Url, in_background
+from stoker.storage.stamps import stamp_of
+
+T = TypeVar("T")
+_GAP_BYTES, _REQUEST_BYTES = 128 << 10, 8 << 20  # a gap is cheaper to read than another request is to make
+_FRAMING_BYTES = 1 << 20  # what a record's headers may add to its size
+_INTERLEAVED, _AT_ONCE = 4, 8
+_BUFFERS = Pool(idle_bytes=64 << 20)
+Reads = dict[int, tuple[Future[bytes], int]]  # for each record, the read that holds it, and its place there
+
+
+def for_each(function: Callable[[Shard], T], shards: Sequence[Shard]) -> list[T]:
+    threads = ThreadPoolExecutor(_AT_ONCE, "shards")
+    try:
+        return list(threads.map(function, shards))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _all_labels(shards: Sequence[Shard], rules: Rules, parser: Parse | None) -> Indices | None:
+    first = None if parser is None else labels_in(shards[0], rules, parser)
+    if first is None or parser is None:
+        return None
+    found = [first, *for_each(partial(labels_in, rules=rules, parser=parser), shards[1:])]
+    return None if any(each is None for each in found) else np.concatenate(found)  # type: ignore[arg-type]
+
+
+class IndexedRecords(Records):
+    names_itself = True
+
+    def __init__(self, shards: Sequence[Shard], rules: Rules, parser: Parse | None, classes: Classes | None) -> None:
+        spans = for_each(partial(spans_of, rules=rules), shards)
+        self._shards, self._rules, self._parser, self._classes = shards, rules, parser, classes
+        self._starts, self._sizes = (np.concatenate(column) for column in zip(*spans, strict=True))
+        counts = [len(starts) for starts, _ in spans]
+        self._firsts = np.cumsum([0, *counts])
+        self._files = np.repeat(np.arange(len(shards), dtype=np.int32), counts)
+        self.record_bytes = 1 + int(self._sizes.sum()) // max(1, len(self._sizes))
+        self.is_remote = any(isinstance(shard.path, Url) for shard in shards)
+        paths = np.array([os.fsencode(shard.path) + b"\0." for shard in shards])
+        self._paths = paths.view(np.uint8).reshape(len(shards), -1)
+        if len(self) and self._sizes[largest := int(self._sizes.argmax())] > rules.max_record_bytes:
+            framed = self._sizes[largest] - (_FRAMING_BYTES if shards[0].framing == "webdataset" else 16)
+            check_size(int(framed), rules.max_record_bytes, self.name(largest) + ",")
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def name(self, index: int) -> str:
+        file = self._files[index]
+        return record_name(self._shards[file].name, index - self._firsts[file], self._starts[index])
+
+    def size_of(self, indices: Indices) -> int:
+        return int(self._sizes[indices].sum())
+
+    def labels(self) -> Indices | None:
+        labels = _all_labels(self._shards, self._rules, self._parser)
+        return labels if labels is not None and len(labels) == len(self) else None
+
+    @cached_property
+    def classes(self) -> Classes | None:  # type: ignore[override]
+        """Found only when asked for, since that may take a pass over the data."""
+        return self._classes or numbered_classes(self.labels())
+
+    def reading_ahead(self, indices: Indices) -> Records:
+        return _ReadAhead(self, self._begin_reads(indices))
+
+    def _begin_reads(self, indices: Indices) -> Reads:
+        """Merged, and begun in the order in which they are needed."""
+        runs: list[list[Any]] = []
+        wanted, first_use = np.unique(indices, return_index=True)
+        for index, use in zip(wanted.tolist(), first_use.tolist(), strict=True):
+            file, start = int(self._files[index]), int(self._starts[index])
+            end, last = start + int(self._sizes[index]), runs[-1] if runs else None
+            if last and last[1] == file and start - last[3] <= _GAP_BYTES and end - last[2] <= _REQUEST_BYTES:
+                last[0], last[3] = min(last[0], use), end
+                last.append(index)
+            else:
+                runs.append([use, file, start, end, index])
+        reads: Reads = {}
+        for _, file, start, end, *members in sorted(runs):
+            read = in_background(_read_range, self._shards[file], start, end)
+            reads |= {index: (read, int(self._starts[index]) - start) for index in members}
+        return reads
+
+    def _read(self, indices: Indices, check: Callable[[], None], reads: Reads | None) -> Packed:
+        sizes = self._sizes[indices]
+        out = _BUFFERS.empty((int(sizes.sum()),), np.uint8)
+        if not self.is_remote and os.name == "posix":
+            where = self._files[indices], self._starts[indices], sizes
+            if len(starts := framing.read_spans(self._paths, *where, np.argsort(indices, kind="stable"), out)):
+                return Packed(out, starts, starts + sizes)
+        # This way also says what went wrong.
+        reads, ends = reads or self._begin_reads(indices), np.cumsum(sizes)
+        for index, size, end in zip(indices.tolist(), sizes.tolist(), ends.tolist(), strict=True):
+            read, place = reads[index]
+            while not read.done() and not wait([read], 0.1).done:
+                check()
+            out[end - size : end] = np.frombuffer(read.result(), np.uint8, size, place)
+        return Packed(out, ends - sizes, ends)
+
+    def load(self, piece: Piece, reads: Reads | None = None) -> None:
+        if piece.files is not None and not self.is_remote:
+            for slot, file in zip(piece.slots.tolist(), self._files[piece.indices].tolist(), strict=True):
+                path = str(self._shards[file].path)
+                piece.files.setdefault(slot, {})[path] = stamp_of(path)
+        framed, kind = self._read(piece.indices, piece.task.check, reads), self._shards[0].framing
+        if kind in ("tfrecord", "recordio"):
+            starts, ends, sound = framing.payloads(framed.data, framed.starts, framed.ends, kind == "tfrecord")
+            if sound:
+                piece.table = {WHOLE: Rows(Packed(framed.data, starts, ends), np.arange(len(piece)))}
+        if not piece.table:
+            piece.samples = piece.each("reading", lambda i: self._unframed(framed[i]))
+        piece.clock.lap("read", len(piece))
+
+    def _unframed(self, framed: bytes) -> Any:
+        kind, cursor = self._shards[0].framing, Cursor(io.BytesIO(framed), "", self._rules)
+        record = next(tar.samples(cursor, is_excerpt=True) if kind == "webdataset" else FRAMINGS[kind](cursor), None)
+        if record is None:
+            raise DataError("it is no longer there, so the file has changed. Open it again.")
+        return record
+
+
+def _read_range(shard: Shard, start: int, end: int) -> bytes:
+    try:
+        if isinstance(shard.path, Url):
+            return shard.path.remote.read(shard.path.text, start, end)
+        with shard.open() as file:
+            file.seek(start)
+            if len(data := file.read(end - start)) == end - start:
+                return data
+        raise OSError("it has become shorter")
+    except StorageError:
+        raise
+    except OSError as error:  # every record of it would fail, and none is to blame
+        raise StorageError(f"Reading {shard.name} failed: {error.strerror or error}. Restore it.") from error
+
+
+class _ReadAhead(Records):
+    names_itself = True
+
+    def __init__(self, source: IndexedRecords, reads: Reads) -> None:
+        self._source, self._reads, self.record_bytes = source, reads, source.record_bytes
+
+    def __del__(self) -> None:
+        for read, _ in self._reads.values():
+            read.cancel()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ReadAhead, (self._source, {})
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def name(self, index: int) -> str:
+        return self._source.name(index)
+
+    def size_of(self, indices: Indices) -> int:
+        return self._source.size_of(indices)
+
+    def load(self, piece: Piece) -> None:
+        self._source.load(piece, self._reads)
+
+
+def numbered_classes(labels: Indices | None) -> Classes | None:
+    names = None if labels is None else classes_of([labels])
+    return None if names is None else tuple(names)
+
+
+class StreamedRecords(RecordStream):
+    def __init__(self, shards: Sequence[Shard], rules: Rules, parser: Parse | None) -> None:
+        self._shards, self._rules, self._parser = shards, rules, parser
+
+    def labels(self) -> Indices | None:
+        return _all_labels(self._shards, self._rules, self._parser)
+
+    def records(self, key: int | None, check: Callable[[], None]) -> Iterator[tuple[Any, str]]:
+        """Mixed, the shards come in a new order, and a few take turns."""
+        order = np.arange(count := len(self._shards))
+        if key is not None:
+            order = randomness.shuffle(order, np.full(count, derive_key(key, -8), np.uint64), 0, count, 1)
+        waiting = (self._shards[number].records(self._rules) for number in order.tolist())
+        reading = deque(islice(waiting, 1 if key is None else _INTERLEAVED))
+        while reading:
+            if (found := next(reading[0], None)) is None:
+                reading.popleft()
+                reading += islice(waiting, 1)
+            else:
+                yield found[0], found[1].where()
+                reading.rotate(-1)

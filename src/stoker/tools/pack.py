@@ -1,0 +1,159 @@
+"""Write any source as shards of records. The folder appears whole, or not at all."""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.data.dataset import Dataset
+from stoker.data.loader import Loader
+from stoker.errors import DataError, StokerError, StorageError, UsageError
+from stoker.formats import framing, tar
+from stoker.sources.opening import find, open_split, splits_of
+from stoker.sources.records.finding import DESCRIPTION, DESCRIPTION_VERSION, Options
+from stoker.sources.records.index import SUFFIX, index_bytes
+from stoker.tools.pack_samples import Encoder, KeepEncoded
+
+SUFFIXES = {"webdataset": ".tar", "tfrecord": ".tfrecord", "recordio": ".recordio"}
+_AT_ONCE, _PLAIN_LINE_S = 32, 10.0
+
+
+@dataclass(frozen=True)
+class Packing:
+    format: str
+    seed: int | None  # None keeps the order
+    shard_bytes: int
+    short_side: int | None
+    quality: int
+    skip: bool
+
+
+def pack(data: list[str], out: Path, packing: Packing, options: Options) -> dict[str, tuple[int, int]]:
+    """The samples and shards of each split."""
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UsageError(f"{out} is already there. Choose another folder, or delete it.")
+    found = find(data, options)
+    partial = out.absolute().with_name(f".{out.absolute().name}.{os.getpid()}.partial")
+    types: dict[str, Any] = {}
+    written = {}
+    try:
+        partial.mkdir(parents=True)
+        for split in splits_of(found):
+            samples = open_split(found, split)
+            if _keeps_records(samples, packing):
+                samples = open_split(find(data, replace(options, raw=True)), split)
+            with _progress(split, None if samples._recipe.is_stream else len(samples)) as advance:
+                written[split] = _write_split(_records(samples, packing, types, advance), partial, split, packing)
+        if not any(samples for samples, _ in written.values()):
+            raise DataError(f"{found[0].location} holds no samples. Check the path.")
+        description = {
+            "version": DESCRIPTION_VERSION,
+            "classes": open_split(found, None).classes,
+            "dtypes": {name: dtype for name, (dtype, _) in types.items()},
+            "shapes": {name: shape for name, (_, shape) in types.items() if shape is not None},
+        }
+        _write(partial / DESCRIPTION, json.dumps(description).encode())
+        partial.rename(out)
+    except OSError as error:
+        if isinstance(error, StokerError):
+            raise
+        raise StorageError(
+            f"Cannot write {out}: {error.strerror}. Free some space, or choose another folder."
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return written
+
+
+def _keeps_records(samples: Dataset, packing: Packing) -> bool:
+    """Between formats that hold the same payloads, these are copied, with every field that they have."""
+    parser = getattr(next(iter(samples._recipe.steps), None), "function", None)
+    kinds = ("members",) if packing.format == "webdataset" else ("example", "tensors", "mxnet")
+    return getattr(parser, "kind", None) in kinds and not packing.short_side and not parser.schema.dtypes  # type: ignore[union-attr]
+
+
+def _records(
+    samples: Dataset, packing: Packing, types: dict[str, Any], advance: Callable[[int], None]
+) -> Iterator[Any]:
+    samples = samples if packing.seed is None else samples.shuffle()
+    encode = Encoder(packing.format == "webdataset", packing.short_side, packing.quality)
+    batches = samples.map(KeepEncoded()).map(encode, threadsafe=True).batch(_AT_ONCE, collate=list)
+    options: Any = {"seed": packing.seed or 0, "world_size": 1, "on_error": "skip" if packing.skip else "raise"}
+    with Loader(batches, pad=False, **options) as loader:
+        for batch in loader:
+            for encoded in batch:
+                for name, kind in encoded["types"].items():
+                    if types.setdefault(name, kind) != kind:
+                        raise DataError(
+                            f"The field {name!r} is both {types[name]} and {kind}. Use --format webdataset."
+                        )
+                yield encoded
+            advance(len(batch))
+
+
+def _write_split(records: Iterator[Any], folder: Path, split: str, packing: Packing) -> tuple[int, int]:
+    keys = count()
+    shards = 0
+    for first in records:
+        name = f"{split}-{shards:05d}{SUFFIXES[packing.format]}"
+        _write_shard(chain([first], records), folder / name, keys, packing)
+        shards += 1
+    return next(keys), shards
+
+
+def _write_shard(records: Iterable[Any], path: Path, keys: Iterator[int], packing: Packing) -> None:
+    sizes, labels = [], []
+    with path.open("wb") as file:
+        for encoded in records:
+            record, key = encoded["record"], f"{next(keys):09d}"
+            if packing.format == "webdataset":
+                framed = tar.as_members(key, record)
+            else:
+                framed = (framing.as_tfrecord if packing.format == "tfrecord" else framing.as_recordio)(record)
+            sizes.append(file.write(framed))
+            labels.append(encoded["label"])
+            if file.tell() >= packing.shard_bytes:
+                break
+        file.write(tar.END * (packing.format == "webdataset"))
+        file.flush()
+        os.fsync(file.fileno())
+        known = {} if None in labels else {"labels": np.array(labels)}
+        index = index_bytes(file.tell(), sizes=np.array(sizes), gaps=np.zeros(len(sizes), np.int64), **known)
+    _write(path.with_name(path.name + SUFFIX), index)
+
+
+def _write(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and a plain line now and then elsewhere."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console, done, shown = Console(stderr=True), 0, time.monotonic()
+
+    def advance(samples: int) -> None:
+        nonlocal done, shown
+        done += samples
+        bar.update(task, completed=done)
+        if not console.is_interactive and time.monotonic() - shown > _PLAIN_LINE_S:
+            shown = time.monotonic()
+            print(f"{title}: {done:,}{f' of {total:,}' if total else ''}", file=sys.stderr, flush=True)
+
+    with Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
+        task = bar.add_task(title, total=total)
+        yield advance

@@ -1,0 +1,139 @@
+"""A sample as the bytes of one record, in each format that `stoker pack` writes."""
+
+import io
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from stoker.data.memory import BatchMemory
+from stoker.data.piece import Piece, Stage
+from stoker.data.recipe import Operator
+from stoker.errors import UsageError
+from stoker.formats.example import as_example
+from stoker.formats.image import Decoding, EncodedImages, open_picture
+from stoker.formats.tar import KEY
+
+_EXTENSIONS = {
+    b"\xff\xd8": "jpg",
+    b"\x89P": "png",
+    b"RI": "webp",
+    b"GI": "gif",
+    b"BM": "bmp",
+    b"II": "tif",
+    b"MM": "tif",
+}
+
+
+class KeepEncoded(Operator):
+    """Makes a sample's image the bytes of its file, which would otherwise be decoded."""
+
+    @staticmethod
+    def _fuse(chain: Sequence[tuple[Any, int]]) -> Stage:
+        return KeepEncoded()
+
+    def piece_size(self, columns: Mapping[str, Any]) -> None:
+        return None
+
+    def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
+        column, indices = piece.table.get("image", (None, ()))
+        if isinstance(column, EncodedImages):
+            piece.set_field("image", piece.each("reading", lambda i: column.encoded(int(indices[i]))))
+            piece.clock.lap("read", len(piece))
+
+
+@dataclass(frozen=True)
+class Encoder:
+    is_tar: bool
+    short_side: int | None
+    quality: int
+
+    def __call__(self, sample: Any) -> dict[str, Any]:
+        """Its members or payload as `record`, its `label`, and the `types` of the fields that were stored as bytes."""
+        if not isinstance(sample, Mapping):
+            return {"record": {"bin": sample} if self.is_tar else sample, "label": None, "types": {}}
+        fields = {name: value for name, value in sample.items() if name != KEY}
+        image = self._image(fields.get("image"))
+        if image is not None:
+            del fields["image"]
+        elif self.short_side:
+            raise UsageError("--short-side resizes images, and this data has none of uint8. Leave it out.")
+        label = fields.get("label") if isinstance(fields.get("label"), int) else None
+        types: dict[str, Any] = {}
+        record = _members(fields, image) if self.is_tar else as_example(_features(fields, image, types))
+        return {"record": record, "label": label, "types": types}
+
+    def _image(self, image: Any) -> bytes | None:
+        is_pixels = (
+            isinstance(image, np.ndarray)
+            and image.dtype == np.uint8
+            and image.ndim == 3
+            and image.shape[2] in (1, 3, 4)
+        )
+        if not (is_pixels or isinstance(image, bytes)):
+            return None
+        if not is_pixels:
+            picture = open_picture(image, Decoding()) if self.short_side else None
+            if picture is None or min(picture.shape[:2]) <= (self.short_side or 0):
+                return bytes(image)
+        pixels = image if is_pixels else picture.pixels()  # type: ignore[union-attr]
+        result = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        if self.short_side and (scale := self.short_side / min(result.size)) < 1:
+            width, height = (max(self.short_side, int(side * scale)) for side in result.size)
+            result = result.resize((width, height), Image.Resampling.BILINEAR)
+        was_jpeg = not is_pixels and image.startswith(b"\xff\xd8")
+        result.save(file := io.BytesIO(), "JPEG" if was_jpeg else "PNG", quality=self.quality, compress_level=3)
+        return file.getvalue()
+
+
+def _members(fields: dict[str, Any], image: bytes | None) -> dict[str, bytes]:
+    members = {} if image is None else {_EXTENSIONS.get(image[:2], "jpg"): image}
+    for name, value in fields.items():
+        name = re.sub(r"[^\w.-]", "_", name)
+        if name == "label" and isinstance(value, int):
+            extension, name, content = "cls", "cls", str(value).encode()
+        elif isinstance(value, bytes | str):
+            extension, content = ("", value) if isinstance(value, bytes) else ("txt", value.encode())
+        elif isinstance(value, np.ndarray | np.generic):
+            np.save(file := io.BytesIO(), value, allow_pickle=False)
+            extension, content = "npy", file.getvalue()
+        else:
+            extension, content = "json", _json(name, value)
+        members[name if name.rpartition(".")[2] == extension or not extension else f"{name}.{extension}"] = content
+    return members
+
+
+def _json(name: str, value: Any) -> bytes:
+    try:
+        return json.dumps(value).encode()
+    except TypeError as error:
+        raise UsageError(f"The field {name!r} cannot be packed in this format ({error}). Choose another.") from error
+
+
+def _features(fields: dict[str, Any], image: bytes | None, types: dict[str, Any]) -> dict[str, Any]:
+    features: dict[str, Any] = {} if image is None else {"image/encoded": [image]}
+    for name, value in fields.items():
+        name = "image/class/label" if name == "label" and image is not None else name
+        texts = value if isinstance(value, list) else [value]
+        if texts and all(isinstance(each, bytes | str) for each in texts):
+            features[name] = [each if isinstance(each, bytes) else each.encode() for each in texts]
+            types |= {name: ("str", None)} if isinstance(texts[0], str) else {}
+            continue
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            array = np.empty(0, object)
+        if array.dtype.kind not in "biuf":
+            features[name], types[name] = [_json(name, value)], ("str", None)
+        elif array.dtype in (np.int64, np.float32) and array.ndim < 2:
+            features[name] = array
+        else:  # an Example has no other types, and no shapes
+            features[name], types[name] = (
+                [array.tobytes()],
+                (array.dtype.str, [-1, *array.shape[1:]] if array.ndim else []),
+            )
+    return features
