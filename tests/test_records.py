@@ -24,7 +24,7 @@ from stoker import vision
 
 
 def sample_file(name, **options):
-    return stoker.open(real(f"records/{name}"), **options)
+    return stoker.open(real("records") / name, **options)
 
 
 def numbered(path, count, start=0, compression=""):
@@ -356,13 +356,13 @@ def test_mutated_records_give_a_sample_or_our_error(tmp_path):
         return stoker.open(tmp_path / "file")
 
     for number in range(1500):
-        step = stoker.parse({"c": "float32"} if number % 6 == 0 else None)
+        step = stoker.parse({"c": "float32"} if number % 3 == 0 else None)
         try:
             if number % 10 == 9:
                 list(file_with(mutated(files[number // 10 % 2])))
             else:
                 records = [seeds[number % 3], mutated(seeds[number % 3])]
-                epoch(stoker.source(records).map(step).batch(2, collate=list), workers=0)
+                epoch(stoker.source(records).map(step).batch(1 + number % 2, collate=list), workers=0)
             outcomes["read"] += 1
         except stoker.StokerError as error:
             outcomes[type(error.__cause__).__name__] += 1
@@ -428,3 +428,19 @@ def test_parquet_as_hugging_face_writes_it(tmp_path):
     (tmp_path / "cut.parquet").write_bytes(next((tmp_path / "set/data").iterdir()).read_bytes()[:-9])
     with pytest.raises(stoker.StokerError, match="cut off or damaged"):
         stoker.open(tmp_path / "cut.parquet")
+
+
+@given(st.lists(st.sampled_from(range(7)), max_size=30))
+def test_what_earlier_records_looked_like_changes_nothing(odd):
+    forms = [
+        example(a=[1, -2], b=[0.5], c=[b"1234"]),
+        example(a=[300, 4], b=[1.5], c=[b"5678"]),
+        example(a=[1], b=[0.5], c=[b"1234"]),
+        example(a=[1, 2, 3], b=[0.5], c=[b"1234"]),
+        example(a=[1.0, 2.0], b=[0.5], c=[b"12", b"34"]),
+        example(a=[1, 2], c=[b"1234"]),
+        example(a=[1, 2], b=[0.5], c=[b"1234"], d=[1]),
+    ]
+    records = [forms[n] for n in [0, 1, *odd]]
+    alone = [stoker.source([record]).map(stoker.parse({"c": "int16"}))[0] for record in records]
+    assert plain(epoch(stoker.source(records).map(stoker.parse({"c": "int16"})), workers=0)) == plain(alone)

@@ -174,7 +174,7 @@ class Tuner:
         each, on_cpu = window.work / window.steps, min(1.0, window.work_cpu / max(window.work, 1e-9))
         few_threads = kind == "threads" and count <= self._cores
 
-        if few_threads and window.work_cpu < 2 * _HANDOVER_S * window.steps and on_cpu > 0.2 / count:
+        if few_threads and window.work_cpu < 3 * _HANDOVER_S * window.steps and on_cpu > 0.2 / count:
             yield SERIAL, "a batch is so little work that handing it over may cost more"
         if "processes" in self.kinds and each > 2 * _HANDOVER_S and (reason := self._why_processes(window, has_room)):
             if self._waited < _WORTH_PROCESSES_S:

@@ -11,6 +11,7 @@ from stoker.formats.packed import Packed
 from stoker.kernels import protobuf
 
 _FEATURES, _FEATURE_LISTS = 1, 2
+_MOST_PLANNED = 64
 _DTYPES: dict[int, np.dtype[Any]] = {1: BYTES, 2: np.dtype(np.float32), 3: np.dtype(np.int64)}
 
 
@@ -26,6 +27,33 @@ def parse(records: Packed, table: Table, choose: Callable[[list[str]], list[str]
             _add_feature(table, name, records.data, features[name])
         if name in sequences:
             _add_sequence(table, name + "/steps" * (name in features), records.data, sequences[name])
+
+
+class Layout:
+    """The features of Examples that were all alike. Later ones usually are too, and then take a single call."""
+
+    def __init__(self, table: Table) -> None:
+        columns: Any = table.columns
+        self._fields = [(name, array.shape[1:], array.dtype) for name, (array, _) in columns.items()]
+        keys = Packed.of([name.encode() for name in columns])
+        kinds = [table.kinds[name] for name in columns]
+        self._sizes = [array[0].nbytes for array, _ in columns.values()]
+        self._names = keys.data
+        self._plan = np.array([keys.starts, keys.ends, kinds, [kind != 3 for kind in kinds], self._sizes]).T.copy()
+
+    @staticmethod
+    def of(table: Table) -> "Layout | None":
+        alike = table.columns and table.columns.keys() == table.kinds.keys() and not table.errors
+        return Layout(table) if alike and len(table.columns) <= _MOST_PLANNED else None
+
+    def read(self, records: Packed, table: Table) -> bool:
+        columns = {name: table.place(name, shape, dtype) for name, shape, dtype in self._fields}
+        targets = np.empty((len(columns), len(records)), np.int64)
+        for addresses, (array, rows), size in zip(targets, columns.values(), self._sizes, strict=True):
+            addresses[:] = rows * size + array.__array_interface__["data"][0]
+        if found := protobuf.read_alike(records.data, records.starts, records.ends, self._names, self._plan, targets):
+            table.columns |= columns
+        return found
 
 
 def _values(name: str, data: Any, found: Any, kind: int, table: Table) -> Repeated:
@@ -58,6 +86,7 @@ def _add_feature(table: Table, name: str, data: Any, spans: Any) -> None:
     found = protobuf.chosen(data, spans[0], spans[1], table.malformed)
     kind = int(found[0].max())
     if kind in _DTYPES and found[0].min() == kind and table.add_alike(name, _values(name, data, found, kind, table)):
+        table.kinds[name] = kind
         return
     values = _each(name, data, found, table.malformed, table)
     table.add_each(

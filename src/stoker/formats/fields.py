@@ -120,8 +120,9 @@ class Table:
         self.count, self.schema = count, schema
         self.columns: dict[str, tuple[Any, Indices] | list[Any]] = {}
         self.malformed = np.zeros(count, bool)
+        self.kinds: dict[str, int] = {}  # of the features that are alike in all Examples
         self.errors: dict[int, DataError] = {}
-        self._place = place or (lambda _, shape, dtype: (np.empty((count, *shape), dtype), np.arange(count)))
+        self.place = place or (lambda _, shape, dtype: (np.empty((count, *shape), dtype), np.arange(count)))
 
     def add_alike(self, name: str, values: Repeated) -> bool:
         """Without Python for each record, if all have as many numbers."""
@@ -137,7 +138,7 @@ class Table:
         shape = tuple(size // max(1, -math.prod(shape)) if side == -1 else side for side in shape)
         if size < 1 or math.prod(shape) != size or (counts != size).any() or self.malformed.any():
             return False
-        array, rows = self.columns[name] = self._place(name, shape, values.dtype)
+        array, rows = self.columns[name] = self.place(name, shape, values.dtype)
         values.read_into(array.reshape(-1), rows * size)
         return True
 

@@ -12,7 +12,7 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from stoker.kernels.jit import helper, kernel
+from stoker.kernels.jit import kernel, leaf
 
 Bytes = NDArray[np.uint8]
 _POLYNOMIAL, _MASK_DELTA = 0x82F63B78, 0xA282EAD8
@@ -37,7 +37,7 @@ def _with_word(_: Any, crc: Any, data: Any, at: Any) -> Any:
     return types.int64(types.int64, data, types.intp), emit
 
 
-@helper
+@leaf
 def masked(data: Bytes) -> int:
     """As TFRecord stores it."""
     crc, whole = 0xFFFFFFFF, 0

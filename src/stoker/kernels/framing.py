@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from stoker.kernels.crc import Bytes, masked
-from stoker.kernels.jit import helper, kernel
+from stoker.kernels.jit import kernel, leaf
 from stoker.kernels.randomness import Indices
 
 RECORDIO_MAGIC = 0xCED7230A
@@ -15,7 +15,7 @@ _pread = types.ExternalFunction("pread", types.intp(types.int32, types.intp, typ
 _close = types.ExternalFunction("close", types.int32(types.int32))
 
 
-@helper
+@leaf
 def _word(data: Bytes, at: int) -> int:
     word = 0
     for byte in range(4):
@@ -23,7 +23,7 @@ def _word(data: Bytes, at: int) -> int:
     return word
 
 
-@helper
+@leaf
 def _sizes(data: Bytes, at: int, end: int, tfrecord: bool) -> tuple[int, int]:
     """Of the payload and of the whole record; -1 unless a sound header of a one-part record is there."""
     if tfrecord:

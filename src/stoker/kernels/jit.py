@@ -1,4 +1,4 @@
-"""The two decorators that compile this package's functions."""
+"""The decorators that compile this package's functions."""
 
 import contextlib
 import zlib
@@ -43,3 +43,9 @@ def kernel(function: F) -> F:
 def helper(function: F) -> F:
     """Compile a function that only kernels call. Calling it from Python would crash."""
     return cast(F, numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
+
+
+def leaf(function: F) -> F:
+    """A helper that allocates nothing and returns no array. Counting references would cost more than its work."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False, "forceinline": True}
+    return cast(F, numba.njit(error_model="numpy", **options)(function))

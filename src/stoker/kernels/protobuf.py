@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 
 from stoker.kernels.crc import Bytes
-from stoker.kernels.jit import helper, kernel
+from stoker.kernels.jit import kernel, leaf
 from stoker.kernels.randomness import Indices
 
 MOST_KEYS = 2048
@@ -18,7 +18,7 @@ _VARINT, _EIGHT, _LENGTH, _FOUR = 0, 1, 2, 5
 _memcpy = types.ExternalFunction("memcpy", types.intp(types.intp, types.intp, types.intp))
 
 
-@helper
+@leaf
 def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
     """The value and where it ends, or -1 there."""
     value = 0
@@ -32,7 +32,7 @@ def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
     return 0, -1
 
 
-@helper
+@leaf
 def _field(data: Bytes, at: int, end: int) -> tuple[int, int, int, int]:
     """Its number, wire type, and where its value starts and ends. A malformed one has number 0 and ends the message."""
     tag, start = _varint(data, at, end)
@@ -48,7 +48,7 @@ def _field(data: Bytes, at: int, end: int) -> tuple[int, int, int, int]:
     return (tag >> 3, wire, start, stop) if 0 <= stop <= end else (0, -1, end, end)
 
 
-@helper
+@leaf
 def _key_number(data: Bytes, keys: Any, count: int, start: int, end: int) -> int:
     for number in range(count):
         if keys[number, 1] - keys[number, 0] == end - start:
@@ -160,3 +160,52 @@ def read_packed(data: Bytes, starts: Indices, ends: Indices, number: int, out: B
             if field == number and place >= 0 and place + at - start <= len(out):
                 _memcpy(out[place:].ctypes.data, data[start:].ctypes.data, at - start)
                 place += at - start
+
+
+@leaf
+def _only_field(data: Bytes, start: int, end: int, number: int) -> int:
+    """Where its content starts, if the message is one field of this number, with a length; else -1."""
+    found, wire, inner, stop = _field(data, start, end)
+    return inner if found == number and wire == _LENGTH and stop == end else -1
+
+
+@kernel
+def read_alike(data: Bytes, starts: Indices, ends: Indices, names: Bytes, plan: Any, targets: Any) -> bool:
+    """Read Examples that all have just the planned features, packed; False as soon as one has not.
+
+    A row of `plan` has the start and end of a name, the number of the feature's kind, 0 for varints or else 1, and
+    the bytes that its values take. `targets[field, i]` is the address of that many bytes for message i.
+    """
+    seen, number = np.full(len(plan), -1), np.empty(1, np.int64)
+    for i in range(len(starts)):
+        at, count = _only_field(data, starts[i], ends[i], 1), 0
+        while 0 <= at < ends[i]:
+            entry, wire, start, at = _field(data, at, ends[i])
+            key, key_wire, key_start, key_end = _field(data, start, at)
+            if entry != 1 or wire != _LENGTH or key != 1 or key_wire != _LENGTH:
+                return False
+            field = -1
+            for each in range(len(plan)):
+                same = plan[each, 1] - plan[each, 0] == key_end - key_start
+                for offset in range(key_end - key_start if same else 0):
+                    same &= names[plan[each, 0] + offset] == data[key_start + offset]
+                field = each if same else field
+            start = _only_field(data, key_end, at, 2) if field >= 0 and seen[field] != i else -1
+            start = _only_field(data, start, at, plan[field, 2]) if start >= 0 else -1
+            start = _only_field(data, start, at, 1) if start >= 0 else -1
+            if start < 0 or (plan[field, 3] and at - start != plan[field, 4]):
+                return False
+            if plan[field, 3]:
+                _memcpy(targets[field, i], data.ctypes.data + np.uintp(start), at - start)
+            else:
+                for offset in range(0, plan[field, 4], 8):
+                    number[0], start = _varint(data, start, at)
+                    if start < 0:
+                        return False
+                    _memcpy(targets[field, i] + offset, number.ctypes.data, 8)
+                if start != at:
+                    return False
+            seen[field], count = i, count + 1
+        if count != len(plan):
+            return False
+    return True

@@ -141,6 +141,10 @@ def label_among(names: Sequence[str]) -> str | None:
 class _Parsing:
     def __init__(self, operator: Parse) -> None:
         self._operator = operator
+        self._layout: example.Layout | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Parsing, (self._operator,)
 
     def piece_size(self, columns: Mapping[str, Any]) -> int | None:
         return None if self._operator.image_field else ENDLESS
@@ -156,7 +160,14 @@ class _Parsing:
 
         encoded: Any = piece.table.pop(WHOLE, None)
         records = piece.whole_samples() if encoded is None else encoded.column.take(encoded.indices)
+        if (layout := self._layout) is not None:
+            table = Table(len(piece), self._operator.schema, place)
+            if layout.read(records if isinstance(records, Packed) else Packed.of(records), table):
+                piece.samples, piece.table = None, {name: Rows(*column) for name, column in table.columns.items()}
+                piece.clock.lap("parse", len(piece))
+                return
         table = self._operator.table_of(records, place)
+        self._layout = example.Layout.of(table)
         for i, error in table.errors.items():
             piece.fail(i, "parsing", error)
         columns, rows = self._as_images(table), np.arange(len(piece))
