@@ -11,6 +11,7 @@ import sqlite3
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from support import TORCHRUN, run_script
@@ -380,3 +381,17 @@ def test_a_module_and_its_functions_share_their_globals(tmp_path):
         print([int(batch) for batch in loader], "1 worker process" in loader.explain())
     """
     assert run_script(tmp_path, code).stdout == "[8] True\n"
+
+
+def test_workers_share_the_data_sets_arrays_and_use_nothing_in_dev_shm():
+    class Large(data.Dataset):
+        values = np.ones((64, 1 << 20), np.uint8)
+
+        def __getitem__(self, n):
+            return torch.from_numpy(self.values[n].copy()), os.getpid()
+
+    loader = DataLoader(Large(), 2, sampler=range(64), num_workers=1)
+    [pid] = {int(pids[0]) for _, pids in loader}
+    worker = psutil.Process(pid).memory_maps()
+    assert not [each.path for each in worker if each.path.startswith("/dev/shm")]
+    assert sum(each.private_dirty for each in worker if "memfd" not in each.path) < Large.values.nbytes

@@ -328,3 +328,15 @@ print("numba.np.arraymath" in sys.modules)
 """
     first, second = (python("-c", code, save(tmp_path / "a.jpg")).stdout.splitlines() for _ in range(2))
     assert second == [first[0], "False"]
+
+
+def test_one_slow_sample_does_not_idle_the_other_workers():
+    others_done = threading.Event()
+
+    def load(n):
+        if n == 31:
+            others_done.set()
+        return n if n or others_done.wait(30) else -1
+
+    with stoker.Loader(numbers(32).map(load, threadsafe=True).batch(16), workers=2) as loader:
+        assert [n for batch in loader for n in batch] == list(range(32))

@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import boto3
 import numpy as np
@@ -176,3 +177,10 @@ def test_what_is_not_there_is_named_without_its_signature(s3):
     ]:
         with pytest.raises(stoker.StokerError, match=said):
             stoker.open(url)
+
+
+def test_a_local_copy_is_known_by_its_query_but_not_its_signature(s3, tmp_path):
+    url = s3.upload(shards(tmp_path / "queried", 1, 2)).replace("s3:/", s3.http) + "/train-0.tfrecord"
+    for query in ("id=1&token=a", "id=1&token=b", "id=2&token=a"):
+        stoker.open(f"{url}?{query}", local_copy=True)
+    assert len(list(Path(os.environ["STOKER_CACHE"]).glob("copies/*/*"))) == 2

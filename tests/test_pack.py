@@ -119,3 +119,21 @@ def test_training_takes_these_sources(cli, pets, tmp_path, source):
     )
     cli("train", source, "--model", "linear", "--epochs", 6, "--out", "run")
     assert json.loads((tmp_path / "run/metrics.json").read_text())["epochs"][-1]["val_accuracy"] == 1
+
+
+def test_packs_with_other_classes_are_merged_by_name_or_refused(cli, tmp_path):
+    for name, classes in {"a": ["cat", "dog"], "b": ["ant", "cat"]}.items():
+        cli("pack", class_folders(tmp_path / name, classes), f"packs/{name}")
+    assert unordered(stoker.open(["packs/a", "packs/b"])) == unordered(stoker.open(["a", "b"]))
+    with pytest.raises(stoker.StokerError, match="other classes"):
+        stoker.open("packs")
+
+
+def test_labels_and_keys_survive_and_validation_is_not_trained_on(cli, tmp_path):
+    for name in ("a", "b"):
+        tfrecord(tmp_path / f"set/{name}.tfrecord", [example(x=[n / 2], labels=[n % 2]) for n in range(9)])
+    assert "includes training data" in cli("train", "set/*", "--val", "set/b.tfrecord", status=1)
+    cli("pack", "set", "first")
+    cli("pack", "first", "second", "--seed", 5)
+    assert stoker.open("first").classes == ["0", "1"]
+    assert unordered(stoker.open("first")) == unordered(stoker.open("second"))

@@ -203,3 +203,13 @@ def test_training_a_linear_model_takes_one_pipe_for_each_epoch(tmp_path):
         stoker.open(data, dtypes={"data": "float64"}).batch(3000).map(*trained.preprocessing), output="torch"
     )
     assert (trained.model(batch["features"]).argmax(1) == batch["label"]).float().mean() > 0.95
+
+
+def test_a_failure_of_the_server_is_no_clean_end(tmp_path):
+    (tmp_path / "lines.gz").write_bytes(gzip.compress(b"a\nb\n")[:-6])
+    command = [sys.executable, "-m", "stoker", "pipe", "a", "lines.gz", "--gzip", "--root", "."]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as server:
+        server.stdout.readline()
+        with pytest.raises(stoker.StokerError, match=r"ended early: .*lines\.gz"):
+            list(stoker.pipe("a", "TextLine", *(tmp_path / name for name in ("state", "input/data", "input/config"))))
+    assert server.returncode == 1

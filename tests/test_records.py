@@ -10,6 +10,7 @@ import pickle
 import struct
 import tarfile
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -396,6 +397,7 @@ def test_manifests_as_people_save_them(tmp_path, text, encoding):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
+        ('{"path": "0.png"}\n{"path": "1.png", "label": 1}', "the first has none"),
         ("path,a,b\n0.png,1,2", "Name that one label"),
         ("path,label\n0.png,1\n1.png,", "line 3 has no single label"),
         (json.dumps({"path": "0.png", "label": 1}) + "\n{", "line 2 is not a JSON object"),
@@ -444,3 +446,49 @@ def test_what_earlier_records_looked_like_changes_nothing(odd):
     records = [forms[n] for n in [0, 1, *odd]]
     alone = [stoker.source([record]).map(stoker.parse({"c": "int16"}))[0] for record in records]
     assert plain(epoch(stoker.source(records).map(stoker.parse({"c": "int16"})), workers=0)) == plain(alone)
+
+
+def test_labels_that_look_alike(tmp_path, caplog):
+    (tmp_path / "list").write_text("0.png,\u00e9\n1.png,e\u0301\n2.png,cat\n3.png,Cat")
+    assert stoker.open(tmp_path / "list").classes == ["Cat", "cat", "\u00e9"]
+    assert "'Cat' and 'cat'" in caplog.text
+
+
+def test_no_shard_is_passed_over_or_hidden(tmp_path):
+    for name in ("a", "license_plates"):
+        numbered(tmp_path / f"{name}.tfrecord", 5)
+    (tmp_path / "preview.png").write_bytes(encoded(photo(8, 8)))
+    np.savez(tmp_path / "stats.npz", mean=0)
+    assert len(stoker.open(tmp_path)) == len(stoker.open(tmp_path / "*.tfrecord")) == 10
+    (tmp_path / "b.tfrecord").write_bytes(b"\xff" * 40)
+    with pytest.raises(stoker.StokerError, match=r"record 0 of .*b\.tfrecord"):
+        stoker.open(tmp_path)
+
+
+def test_a_pattern_keeps_its_splits_apart(tmp_path):
+    numbered(tmp_path / "train-0", 10), numbered(tmp_path / "validation-0", 3)
+    opened = [stoker.open(tmp_path / "*"), stoker.open(tmp_path / "*", split="val"), stoker.open(tmp_path / "val*")]
+    assert list(map(len, opened)) == [10, 3, 3]
+
+
+def test_nothing_is_lost_to_a_short_index_a_hole_or_a_second_stream(tmp_path):
+    (tmp_path / "a.rec").write_bytes(recordio(b"1234") * 10)
+    (tmp_path / "a.idx").write_text("0\t0\n1\t12\n")
+    assert len(stoker.open(tmp_path / "a.rec", raw=True)) == 10
+    (tmp_path / "b").write_bytes(zlib.compress(recordio(b"1")) * 2)
+    assert list(stoker.open(tmp_path / "b", raw=True)) == [b"1", b"1"]
+    whole = tar_of(tmp_path / "c.tar", [(f"{n}.txt", b"x") for n in range(3)]).read_bytes()
+    (tmp_path / "c.tar").write_bytes(whole[:1024] + bytes(512) + whole[1536:])
+    with pytest.raises(stoker.StokerError, match="data follows the end"):
+        stoker.open(tmp_path / "c.tar")
+    with pytest.raises(stoker.StokerError, match="300, which uint8 cannot hold"):
+        stoker.source([example(x=[1, 300])]).map(stoker.parse({"x": "uint8"}))[0]
+
+
+def test_a_manifests_image_column_and_first_row(tmp_path):
+    for name in ("a", "b.png"):
+        (tmp_path / name).write_bytes(encoded(photo(8, 8)))
+    (tmp_path / "list.csv").write_text("mask,image,label\nx,a,1\nabsent.png,b.png,0\n")
+    assert [sample["label"] for sample in stoker.open(tmp_path / "*.csv")] == [1, 0]
+    (tmp_path / "prose").write_text('{"text": "see b.png"}')
+    assert list(stoker.open(tmp_path / "prose")) == [{"text": "see b.png"}]

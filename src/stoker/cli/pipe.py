@@ -26,7 +26,7 @@ def pipe(
     from stoker.tools.serve_pipe import Channel, files_of, serve
 
     served = Channel(
-        channel, files_of(data), recordio or bool(attribute), gzip, seed if shuffle else None, attribute or []
+        channel, files_of(data, channel), recordio or bool(attribute), gzip, seed if shuffle else None, attribute or []
     )
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -16,7 +16,7 @@ from stoker.data.clock import Ledger
 from stoker.data.draws import Draws
 from stoker.data.indexed_plan import IndexedPlan
 from stoker.data.memory import Pool
-from stoker.data.recipe import ENDLESS, Batch, Filter, Map, Operator, Recipe, Repeat, Shuffle, Take
+from stoker.data.recipe import ENDLESS, Batch, Filter, Map, Operator, Recipe, Repeat, Shuffle, Take, parses
 from stoker.data.sharding import Shard
 from stoker.data.sources import RecordStream, wrap
 from stoker.data.stream_plan import StreamPlan, plan_for
@@ -122,8 +122,7 @@ class Dataset:
             raise UsageError(f"collate must be a function that takes a list of samples, not {collate!r}.")
         if pad is not None and (isinstance(pad, bool) or not isinstance(pad, Real) or collate is not None):
             raise UsageError(f"pad takes the number to fill arrays up with, and no collate beside it, not {pad!r}.")
-        functions = (step.function for _, steps in self._recipe.paths() for step in steps if isinstance(step, Map))
-        if pad is None and any(isinstance(each, Operator) and each._gives_ragged_fields for each in functions):
+        if pad is None and any(parses(step) for _, steps in self._recipe.paths() for step in steps):
             pad = 0
         return Dataset(self._recipe.then(Batch(whole_number("The batch size", n, 1), bool(drop_last), collate, pad)))
 

@@ -15,7 +15,7 @@ from stoker.errors import DataError, SampleError, StorageError, UsageError
 from stoker.kernels.randomness import Indices, Keys, derive_key
 from stoker.storage.stamps import Stamps, noting_files
 
-WHOLE = ""  # the field of a table that holds the samples themselves, still encoded
+WHOLE: Any = object()  # the field of a table that holds the samples themselves, still encoded
 _SYSTEM_FAULTS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.ESTALE, errno.ETIMEDOUT}
 
 

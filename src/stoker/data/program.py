@@ -165,6 +165,8 @@ class _Relabelling:
 
     def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
         rows = piece.table.get("label")
+        if rows is not None and isinstance(rows.column, list) and all(type(each) is int for each in rows.column):
+            rows = Rows(np.array(rows.column), rows.indices)
         if rows is not None and isinstance(rows.column, np.ndarray):
             piece.table["label"] = Rows(self._merged(rows.column[rows.indices]), np.arange(len(piece)))
         else:

@@ -25,7 +25,7 @@ class Operator(ABC):
     """A built-in step. It is data, so a run of operators can be planned as a whole."""
 
     _is_random = False
-    _gives_ragged_fields = False
+    _parses = False  # it makes the fields of samples, which may then vary in length
 
     @staticmethod
     @abstractmethod
@@ -116,6 +116,10 @@ class Batch:
 Change = Map | Filter | Relabel | Cache  # steps that look at samples
 Move = Shuffle | Weighted | Select | Take | Repeat  # steps that only choose and arrange positions
 Step = Change | Move | Batch
+
+
+def parses(step: Step) -> bool:
+    return isinstance(step, Map) and isinstance(step.function, Operator) and step.function._parses
 
 
 def is_users(step: Step) -> TypeGuard[Map | Filter]:

@@ -22,6 +22,7 @@ from stoker.data.recipe import (
     Take,
     Weighted,
     is_users,
+    parses,
 )
 from stoker.data.sources import Classes, Source
 from stoker.errors import UsageError
@@ -125,7 +126,7 @@ def _relabelled(part: Recipe, classes: Classes | None) -> Recipe:
 
 
 def _may_read_labels(step: Step) -> bool:
-    return isinstance(step, Relabel | Cache) or is_users(step)
+    return isinstance(step, Relabel | Cache) or is_users(step) or parses(step)
 
 
 def _endless(recipe: Recipe) -> bool:

@@ -24,11 +24,16 @@ class _Zlib:
         self._file, self._state = file, zlib.decompressobj()
 
     def read1(self, size: int) -> bytes:
-        while not self._state.eof:
-            given = self._state.unconsumed_tail or self._file.read(_BUFFER_BYTES)
+        while True:
+            if self._state.eof:  # another stream may follow
+                if not (given := self._state.unused_data or self._file.read(_BUFFER_BYTES)):
+                    break
+                self._state = zlib.decompressobj()
+            else:
+                given = self._state.unconsumed_tail or self._file.read(_BUFFER_BYTES)
             if data := self._state.decompress(given, size):
                 return data
-            if not given:
+            if not given and not self._state.eof:
                 raise EOFError("it ends before its end marker")
         return b""
 

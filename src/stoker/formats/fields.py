@@ -34,7 +34,10 @@ class Schema:
         if isinstance(values, list):
             values = [_text(name, each) for each in values] if dtype is not None and dtype.kind == "U" else values
             return values[0] if len(values) == 1 and not shape else values
-        values = values if dtype is None else values.astype(dtype, copy=False)
+        if dtype is not None and dtype != values.dtype:
+            given, values = values, values.astype(dtype)
+            if dtype.kind in "iu" and (given != values).any():
+                raise DataError(f"{name!r} has the value {given[given != values][0]}, which {dtype} cannot hold.")
         try:
             values = values.reshape(
                 () if shape is None and values.shape == (1,) else values.shape if shape is None else shape
@@ -50,7 +53,9 @@ class Schema:
             if isinstance(default, bytes | str):
                 return default
             values = np.array(default, self.dtypes.get(name, None if dtype == BYTES else dtype))
-            return self.shaped(name, np.full(shape, values) if shape and -1 not in shape else values)
+            return self.shaped(
+                name, np.full(shape, values) if shape and -1 not in shape and not values.ndim else values
+            )
         if shape and -1 in shape:
             return (
                 [] if dtype == BYTES and name not in self.dtypes else self.shaped(name, np.empty(0, dtype or np.int64))

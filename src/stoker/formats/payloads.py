@@ -5,6 +5,7 @@ import json
 import math
 import re
 import struct
+import tokenize
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,7 +61,7 @@ def members(sample: Mapping[str, Any], limit: int) -> dict[str, Any]:
     for name, content in sample.items():
         try:
             decoded[name] = _member(name, content, limit) if isinstance(content, bytes) else content
-        except (ValueError, TypeError, SyntaxError, RecursionError) as error:
+        except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
             raise DataError(f"its {name!r} cannot be read: {error}") from error
     return decoded
 

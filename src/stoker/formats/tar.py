@@ -12,6 +12,7 @@ KEY = "__key__"
 _BLOCK, _MOST_NOTE_BYTES = 512, 1 << 20
 END = bytes(2 * _BLOCK)
 _REGULAR, _LONG_NAME, _PAX, _PAX_GLOBAL = (b"0", b"\0", b"7"), b"L", b"x", b"g"
+_LINKS = b"1", b"2"
 _KEY_AND_FIELD = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 
 
@@ -45,8 +46,15 @@ def _members(cursor: Cursor, is_excerpt: bool) -> Iterator[tuple[int, str, int]]
         check_size(size, cursor.rules.max_record_bytes, "a member")
         prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
         name = notes.get(b"path") or b"/".join(filter(None, [prefix, header[:100].partition(b"\0")[0]]))
+        if kind in _LINKS:
+            raise DataError(
+                f"its member {name.decode(errors='replace')!r} is a link. Write the tar with -h --hard-dereference."
+            )
         yield start, name.decode(errors="surrogateescape") if kind in _REGULAR else "", size
         start, notes = cursor.position, {}
+    while rest := cursor.file.read(_MOST_NOTE_BYTES):
+        if rest.strip(b"\0"):
+            raise DataError("data follows the end of the tar, so it is damaged or several are joined. Write it again.")
 
 
 def samples(cursor: Cursor, is_excerpt: bool = False) -> Iterator[dict[str, Any]]:

@@ -54,7 +54,7 @@ def payloads(data: Bytes, starts: Indices, ends: Indices, tfrecord: bool) -> tup
     for i in range(len(starts)):
         payload, whole = _sizes(data, starts[i], min(ends[i], len(data)), tfrecord)
         at = starts[i] + (12 if tfrecord else 8)
-        fits = payload >= 0 and starts[i] + whole <= min(ends[i], len(data))
+        fits = payload >= 0 and starts[i] + whole == ends[i] <= len(data)
         if fits and (not tfrecord or masked(data[at : at + payload]) == _word(data, at + payload)):
             first[i], last[i] = at, at + payload
         else:

@@ -3,8 +3,10 @@
 import csv
 import io
 import json
+import logging
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
@@ -24,6 +26,8 @@ from stoker.storage.files import FileList, is_there, printable, reading
 from stoker.storage.remote import Remote, shown
 
 _LABELS = "label", "labels", "class", "classname", "category", "target", "classid", "labelid", "y"
+_PATHS = "image", "imagepath", "img", "path", "filepath", "file", "filename", "sourceref", "url"
+_PROSE = "text", "caption", "prompt", "content", "message", "title", "description"
 _SPLITS = "split", "set", "subset", "partition"
 _HEAD_BYTES, _FIRST_ROWS = 64 << 10, 12
 _IMAGE_FOLDERS = "", "images"
@@ -36,6 +40,14 @@ def _plain(name: object) -> str:
 
 def _is_path(value: Any) -> bool:
     return isinstance(value, str) and is_image(shown(value.strip()))
+
+
+def _path_column(first: dict[Any, Any]) -> Any:
+    """Prose that ends in a file's name is no path."""
+    columns = [name for name, value in first.items() if _is_path(value) and name not in _PROSE]
+    if len(columns) > 1 and not any(name in _PATHS for name in columns):
+        raise DataError(f"any of the columns {columns[:5]} could hold the images. Name that one image.")
+    return next((name for name in (*_PATHS, *columns) if name in columns), None)
 
 
 def _text(data: bytes) -> str:
@@ -62,13 +74,17 @@ def _csv_rows(text: str, delimiter: str) -> Iterator[Row]:
     try:
         rows = ((reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row]))
         header: list[str] = []
+        early: list[tuple[int, list[str]]] = []
         for number, cells in islice(rows, _FIRST_ROWS):
             if any(map(_is_path, cells)):
                 names = [_plain(name) or n for n, name in enumerate(header)] if len(header) >= len(cells) else []
-                for line, row in chain([(number, cells)], rows):
+                for line, row in chain(early, [(number, cells)], rows):
                     yield line, dict(zip(names or range(len(row)), row, strict=False))
                 return
-            header = cells
+            if any(_plain(name) in (*_PATHS, *_LABELS) for name in header) and len(header) == len(cells):
+                early.append((number, cells))  # a file without an extension
+            else:
+                header = cells
     except csv.Error as error:
         raise DataError(f"line {reader.line_num} is not CSV ({error}). Check its quotes.") from None
 
@@ -95,10 +111,11 @@ def find(path: Path, decoding: Decoding, remote: Remote) -> Collection | None:
         with path.open("rb") as file:
             head = _text(file.read(_HEAD_BYTES))
         try:
-            first = next(_rows(head), (0, {}))[1] if "\0" not in head else {}
+            rows = [row for _, row in islice(_rows(head), 1 if head.lstrip()[:1] == "{" else _FIRST_ROWS)]
+            first = next((row for row in rows if any(map(_is_path, row.values()))), {}) if "\0" not in head else {}
         except DataError:
             return None
-        if (source := next((name for name, value in first.items() if _is_path(value)), None)) is None:
+        if (source := _path_column(first)) is None:
             return None
         return _collection(path, _rows(_text(path.read_bytes())), first, source, decoding, remote)
 
@@ -124,7 +141,9 @@ def _collection(
     found: dict[str, tuple[FileList, list[str]]] = {}
     for line, row in rows:
         split = split_named(str(row.get(split_column))) if split_column else "train"
-        label = re.sub(r"^(\d+)\.0*$", r"\1", str(row.get(label_column, "")).strip())
+        label = re.sub(r"^(\d+)\.0*$", r"\1", unicodedata.normalize("NFC", str(row.get(label_column, ""))).strip())
+        if label_column is None and any(name in row for name in _LABELS):
+            raise DataError(f"line {line} has a label, and the first has none. Give every line one.")
         if not isinstance(row.get(source), str) or not row[source]:
             raise DataError(f"line {line} names no image. Mend or remove it.")
         if split is None:
@@ -135,6 +154,7 @@ def _collection(
         files.append(_located(root, row[source]))
         labels.append(label)
     names = {label for _, labels in found.values() for label in labels}
+    _warn_of_lookalikes(path, names)
     classes, label_of = (None, {}) if label_column is None else label_map(names, None)
 
     def columns(files: FileList, labels: list[str]) -> Columns:
@@ -144,6 +164,16 @@ def _collection(
         return Columns(fields, classes, files.name)
 
     return Collection(printable(path), {split: partial(columns, *lists) for split, lists in found.items()})
+
+
+def _warn_of_lookalikes(path: Path, names: set[str]) -> None:
+    """They stay apart, since "a" and "A" may well be two classes."""
+    seen: dict[str, str] = {}
+    for name in sorted(names):
+        if (other := seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+            message = "%s has the labels %r and %r, which count as two classes."
+            logging.getLogger("stoker").warning(message, printable(path), other, name)
+            return
 
 
 def _located(root: Path, name: str) -> str:

@@ -1,5 +1,6 @@
 """`stoker.open`: from paths, patterns and names to a `Dataset`."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -35,6 +36,7 @@ _FORMATS: dict[str, Callable[[Path, Decoding], Collection | None]] = {
     "images": folders.find_unlabelled,
 }
 _MOST_WRAPPERS = 4
+_LISTS = ".csv", ".tsv", ".jsonl", ".manifest"
 
 
 def open(
@@ -142,6 +144,7 @@ def find(path: Location | Iterable[Location], options: Options, remote: Remote |
     images: list[Path] = []
     tables: list[Path] = []
     shards: list[Shard] = []
+    any_pattern = False
     for location in map(os.fsdecode, locations):
         name = location.lower().replace("_", "-").replace("cifar-", "cifar")
         if name in named.NAMES and not os.path.exists(location):
@@ -164,20 +167,29 @@ def find(path: Location | Iterable[Location], options: Options, remote: Remote |
                 others.append(each)
             else:
                 raise DataError(_why_not(each, format))
-        if len(found) + len(images) > before and by_pattern:  # a pattern may well match a README or a file of labels
+        if by_pattern and len(found) + len(images) == before:
+            lists = (
+                manifest.find(each, decoding, remote) for each in others if format is None and each.suffix in _LISTS
+            )
+            found += filter(None, () if options.raw else lists)
+        if by_pattern and len(found) + len(images) > before:  # a pattern may well match a README or a file of labels
+            if left := next((each for each in others if records.NAMED_AS_SHARD.search(each.name)), None):
+                logging.getLogger("stoker").warning(
+                    "%s is left out, since the pattern matches other data.", printable(left)
+                )
             continue
         own = records.shards_among(others, options, not by_pattern) if format in (None, *records.FORMATS) else []
         if unknown := [each for each in others if not by_pattern and each not in {shard.path for shard in own}]:
             raise DataError(_why_not(unknown[0], format))
         if not own and len(found) + len(images) == before:
             raise DataError(_why_not(paths[0], format))
-        shards += own
+        shards, any_pattern = shards + own, any_pattern or by_pattern
     if tables:
         found.append(
             parquet.collection(printable(tables[0]), {"train": tables}, decoding, options.rules.max_record_bytes)
         )
     if shards:
-        found.append(records.from_shards(shards, options))
+        found.append(records.from_shards(shards, options, any_pattern))
     return [*found, folders.from_files(images, decoding, labelled=format != "images")] if images else found
 
 
@@ -192,13 +204,22 @@ def _recognise(path: Path, options: Options, remote: Remote, by_pattern: bool) -
         return None
     if format in (None, *_FORMATS):
         inner = path if format == "images" else _inside_wrappers(path)
-        finders = [_FORMATS[format]] if format else _FORMATS.values()
+        finders = [_FORMATS[format]] if format else list(_FORMATS.values())
+        if not format and path.is_dir() and any(map(records.NAMED_AS_SHARD.search, entries(path)[1])):
+            # Beside shards, a loose image or archive is a preview or a statistic.
+            finders.insert(list(_FORMATS).index("npz"), lambda *_: _of_files(path, options))
         if found := next(filter(None, (finder(inner, decoding) for finder in finders)), None):
             return found
     if not path.is_dir():
         # In a pattern, a file of labels lies beside the images that the pattern is meant for.
         as_manifest = format == "manifest" or (format is None and not options.raw and not by_pattern)
         return manifest.find(path, decoding, remote) if as_manifest else None
+    return _of_files(path, options)
+
+
+def _of_files(path: Path, options: Options) -> Collection | None:
+    """A folder of Parquet files or shards."""
+    format, decoding = options.format, options.decoding or Decoding()
     if format in (None, "parquet") and (
         tables := [f for f in records.files_under(path) if parquet.is_parquet(f, False)]
     ):

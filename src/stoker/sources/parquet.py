@@ -79,6 +79,8 @@ def _labels(path: Path) -> Any:
         values = None if label is None else table.read([label])[label].to_pylist()
         if values is not None and any(isinstance(value, list | dict) for value in values):
             raise DataError(f"its {label!r} holds several labels in a row. Read it with datasets, and stoker.source.")
+        if values is not None and None in values and any(isinstance(value, str) for value in values):
+            raise DataError(f"row {values.index(None)} has no {label!r}. Give it one, or remove it.")
         return None if values is None else np.array([-1 if value is None else value for value in values])
 
 
@@ -149,6 +151,10 @@ class _UnpackedImages(EncodedImages):
 def _load(paths: list[Path], splits: dict[str, list[Path]], decoding: Decoding, limit: int) -> Columns:
     with _opened(paths[0]) as table:
         _, label, classes = _layout(table)
+    for path in paths[1:]:
+        with _opened(path) as table:
+            if _layout(table)[1:] != (label, classes):
+                raise DataError(f"its classes are not those of {printable(paths[0])}. Give their folders as a list.")
     images = _UnpackedImages(paths, decoding, limit)
     columns: dict[str, Column] = {"image": images}
     if label is not None:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import io
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -35,6 +36,14 @@ def in_background(function: Callable[..., T], *arguments: Any) -> Future[T]:
 def shown(url: str) -> str:
     """Without a query, which may be a signature."""
     return url.partition("?")[0] if url.startswith("http") else url
+
+
+def unsigned(url: str) -> str:
+    """What identifies the object: its query, less the parts that change with each signing."""
+    signing = re.compile(
+        r"(x-amz-|x-goog-|\w*(signature|token|expires|accesskeyid)=|sig=|s[etpv]=|policy=)", re.IGNORECASE
+    )
+    return "&".join(part for part in re.split(r"[?&]", url) if not signing.match(part))
 
 
 @dataclass
@@ -147,7 +156,7 @@ class Remote:
 
     def copy_of(self, url: str, version: object, source: Callable[[], BinaryIO]) -> Path:
         """In the cache folder, fetched if it is not there yet."""
-        name = hashlib.sha256(ascii((shown(url), version)).encode()).hexdigest()[:32]
+        name = hashlib.sha256(ascii((unsigned(url), version)).encode()).hexdigest()[:32]
         path = cache_folder() / "copies" / name[:2] / name
         if not path.exists():
             try:

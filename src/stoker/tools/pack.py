@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import shutil
 import sys
@@ -16,11 +17,13 @@ import numpy as np
 
 from stoker.data.dataset import Dataset
 from stoker.data.loader import Loader
+from stoker.data.recipe import Recipe
 from stoker.errors import DataError, StokerError, StorageError, UsageError
 from stoker.formats import framing, tar
 from stoker.sources.opening import find, open_split, splits_of
 from stoker.sources.records.finding import DESCRIPTION, DESCRIPTION_VERSION, Options
 from stoker.sources.records.index import SUFFIX, index_bytes
+from stoker.sources.records.parsing import Parse
 from stoker.tools.pack_samples import Encoder, KeepEncoded
 
 SUFFIXES = {"webdataset": ".tar", "tfrecord": ".tfrecord", "recordio": ".recordio"}
@@ -51,6 +54,8 @@ def pack(data: list[str], out: Path, packing: Packing, options: Options) -> dict
             samples = open_split(found, split)
             if _keeps_records(samples, packing):
                 samples = open_split(find(data, replace(options, raw=True)), split)
+            else:
+                _warn_of_other_fields(samples)
             with _progress(split, None if samples._recipe.is_stream else len(samples)) as advance:
                 written[split] = _write_split(_records(samples, packing, types, advance), partial, split, packing)
         if not any(samples for samples, _ in written.values()):
@@ -74,10 +79,22 @@ def pack(data: list[str], out: Path, packing: Packing, options: Options) -> dict
     return written
 
 
+def _warn_of_other_fields(samples: Dataset) -> None:
+    parser = getattr(next(iter(samples._recipe.steps), None), "function", None)
+    if isinstance(parser, Parse) and parser.kind == "example" and parser.image_field:
+        every = Dataset(Recipe(samples._recipe.source)).map(replace(parser, decoding=None))
+        with contextlib.suppress(StokerError, StopIteration):
+            if len(names := list(next(iter(every)))) > len(next(iter(samples))):
+                message = (
+                    "Of the fields %s, only the image and label are packed. --format tfrecord keeps all, unresized."
+                )
+                logging.getLogger("stoker").warning(message, names)
+
+
 def _keeps_records(samples: Dataset, packing: Packing) -> bool:
     """Between formats that hold the same payloads, these are copied, with every field that they have."""
     parser = getattr(next(iter(samples._recipe.steps), None), "function", None)
-    kinds = ("members",) if packing.format == "webdataset" else ("example", "tensors", "mxnet")
+    kinds = ("members",) if packing.format == "webdataset" else ("example", "tensors")
     return getattr(parser, "kind", None) in kinds and not packing.short_side and not parser.schema.dtypes  # type: ignore[union-attr]
 
 
@@ -111,10 +128,12 @@ def _write_split(records: Iterator[Any], folder: Path, split: str, packing: Pack
 
 
 def _write_shard(records: Iterable[Any], path: Path, keys: Iterator[int], packing: Packing) -> None:
-    sizes, labels = [], []
+    sizes, labels, previous = [], [], ""
     with path.open("wb") as file:
         for encoded in records:
             record, key = encoded["record"], f"{next(keys):09d}"
+            # Neighbours with one key would be read as one sample.
+            key = previous = encoded["key"] if encoded["key"] not in (None, previous) else key
             if packing.format == "webdataset":
                 framed = tar.as_members(key, record)
             else:

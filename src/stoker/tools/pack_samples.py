@@ -17,6 +17,7 @@ from stoker.errors import UsageError
 from stoker.formats.example import as_example
 from stoker.formats.image import Decoding, EncodedImages, open_picture
 from stoker.formats.tar import KEY
+from stoker.sources.records.parsing import label_among
 
 _EXTENSIONS = {
     b"\xff\xd8": "jpg",
@@ -55,17 +56,23 @@ class Encoder:
     def __call__(self, sample: Any) -> dict[str, Any]:
         """Its members or payload as `record`, its `label`, and the `types` of the fields that were stored as bytes."""
         if not isinstance(sample, Mapping):
-            return {"record": {"bin": sample} if self.is_tar else sample, "label": None, "types": {}}
+            return {"record": {"bin": sample} if self.is_tar else sample, "label": None, "types": {}, "key": None}
         fields = {name: value for name, value in sample.items() if name != KEY}
         image = self._image(fields.get("image"))
         if image is not None:
             del fields["image"]
         elif self.short_side:
             raise UsageError("--short-side resizes images, and this data has none of uint8. Leave it out.")
-        label = fields.get("label") if isinstance(fields.get("label"), int) else None
+        name = label_among(list(fields))
+        is_whole = name is not None and isinstance(fields[name], int | np.number) and float(fields[name]).is_integer()
+        label = int(fields[name]) if name and is_whole else None
         types: dict[str, Any] = {}
-        record = _members(fields, image) if self.is_tar else as_example(_features(fields, image, types))
-        return {"record": record, "label": label, "types": types}
+        record = (
+            _members(fields, image, name if is_whole else None)
+            if self.is_tar
+            else as_example(_features(fields, image, types))
+        )
+        return {"record": record, "label": label, "types": types, "key": sample.get(KEY)}
 
     def _image(self, image: Any) -> bytes | None:
         is_pixels = (
@@ -90,12 +97,12 @@ class Encoder:
         return file.getvalue()
 
 
-def _members(fields: dict[str, Any], image: bytes | None) -> dict[str, bytes]:
+def _members(fields: dict[str, Any], image: bytes | None, label: str | None) -> dict[str, bytes]:
     members = {} if image is None else {_EXTENSIONS.get(image[:2], "jpg"): image}
     for name, value in fields.items():
-        name = re.sub(r"[^\w.-]", "_", name)
-        if name == "label" and isinstance(value, int):
-            extension, name, content = "cls", "cls", str(value).encode()
+        is_label, name = name == label, re.sub(r"[^\w.-]", "_", name).lower()
+        if is_label:
+            extension, name, content = "cls", "cls", str(int(value)).encode()
         elif isinstance(value, bytes | str):
             extension, content = ("", value) if isinstance(value, bytes) else ("txt", value.encode())
         elif isinstance(value, np.ndarray | np.generic):
@@ -103,7 +110,10 @@ def _members(fields: dict[str, Any], image: bytes | None) -> dict[str, bytes]:
             extension, content = "npy", file.getvalue()
         else:
             extension, content = "json", _json(name, value)
-        members[name if name.rpartition(".")[2] == extension or not extension else f"{name}.{extension}"] = content
+        name = name if name.rpartition(".")[2] == extension or not extension else f"{name}.{extension}"
+        if name in members:
+            raise UsageError(f"Two of the fields {list(fields)} would be the member {name!r}. Use --format tfrecord.")
+        members[name] = content
     return members
 
 

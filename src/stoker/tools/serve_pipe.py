@@ -21,11 +21,12 @@ from stoker.formats.compression import inflated
 from stoker.formats.framing import as_recordio, recordio_header
 from stoker.formats.payloads import json_of
 from stoker.host.atomic import write_json
+from stoker.sources.collection import split_named
 from stoker.sources.locations import expand
-from stoker.sources.records.finding import DESCRIPTION, files_under
+from stoker.sources.records.finding import DESCRIPTION, by_split, files_under
 from stoker.sources.records.index import SUFFIX
-from stoker.sources.records.pipe import CONFIG, state_file, widen
-from stoker.storage.files import reading, version_of
+from stoker.sources.records.pipe import CONFIG, failure_file, state_file, widen
+from stoker.storage.files import printable, reading, version_of
 from stoker.storage.remote import Remote
 
 _AHEAD, _LOOK_S, _COPY_BYTES = 2, 0.005, 1 << 20
@@ -74,7 +75,10 @@ class Channel:
                     file, size = spooled, spooled.tell()
                     spooled.seek(0)
                 out.write(recordio_header(size) if self.wrap else b"")
-            shutil.copyfileobj(file, out, _COPY_BYTES)
+            try:
+                shutil.copyfileobj(file, out, _COPY_BYTES)
+            except DataError as error:
+                raise DataError(f"{printable(path)}: {error}") from error
             out.write(bytes(-size % 4 * self.wrap))
 
 
@@ -83,13 +87,18 @@ def _lines(path: Path) -> list[bytes]:
         return [line for line in path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines() if line.strip()]
 
 
-def files_of(data: list[str]) -> list[Path]:
-    """Everything under a folder, as the service takes everything under a prefix; but not our own indexes."""
+def files_of(data: list[str], channel: str) -> list[Path]:
+    """Everything under a folder, as the service takes everything under a prefix; but not our own indexes.
+
+    Of a packed folder, only the split that the channel is named after, or else the training split.
+    """
     files: list[Path] = []
     for location in data:
         paths, by_pattern = expand(location, Remote())
         for path in paths:
             found = files_under(path) if path.is_dir() else [path]
+            if path / DESCRIPTION in found and len(splits := by_split(path, found)) > 1:
+                found = [found[n] for n in splits.get(split_named(channel) or "train", ())]
             is_named = found == [path] and not by_pattern
             files += [each for each in found if is_named or not (each.name == DESCRIPTION or each.suffix == SUFFIX)]
     if not files:
@@ -118,6 +127,8 @@ def _laid_out(channel: Channel, root: Path) -> Iterator[Path]:
         ) from None
     with serving:
         remove_pipes()
+        for stale in data.glob(failure_file(data / f"{channel.name}_*").name):
+            stale.unlink()
         state_file(root / "pipe_state", channel.name).unlink(missing_ok=True)
         with FileLock(config / ".lock"):  # other channels may be starting too
             with reading(config / CONFIG):
@@ -145,7 +156,7 @@ def serve(channel: Channel, root: Path, epochs: int | None, stop: threading.Even
                 except StokerError as error:
                     if not isinstance(error.__cause__, BrokenPipeError):
                         errors.append(error)
-                        out.write(b"\0")  # so that the reader sees a damaged record, and no clean end
+                        failure_file(folder / f"{channel.name}_{number}").write_text(str(error))
             print(f"{channel.name}_{number}: {'failed' if errors else 'sent'}", file=sys.stderr)
         except BrokenPipeError:
             print(f"{channel.name}_{number}: the reader left early", file=sys.stderr)

@@ -105,7 +105,9 @@ def _opened(locations: list[str], settings: Settings, options: Options) -> dict[
         return {"train": _pipe(locations[0], settings, options)}
     found = find(locations, options)
     if len(found) > 1:
-        raise UsageError("Records cannot be joined with other data sets here. Give all shards as one pattern.")
+        raise UsageError(
+            "Records cannot be joined with other data sets here. Pack them in one go, or give one pattern."
+        )
     return {split: open_split(found, split) for split in splits_of(found)}
 
 
@@ -134,9 +136,9 @@ def record_splits(settings: Settings, options: Options) -> Splits:
     classes = _with_count(classes or [], settings.classes, name)
     if settings.val:
         given = _opened(settings.val, settings, Options(None, False, options.schema, options.decoding))
-        if set(map(os.path.realpath, settings.val)) & set(map(os.path.realpath, settings.data)) and len(given) == 1:
-            raise UsageError("--val is the training data. Give other data, or leave --val out.")
         val = next((data for split, data in given.items() if split != "train"), next(iter(given.values())))
+        if shared := _files_of(next(iter(opened.values()))) & _files_of(val):
+            raise UsageError(f"--val includes training data, such as {min(shared)}. Give other data, or leave it out.")
         if val.classes and not all(map(str.isdecimal, val.classes)) and val.classes != classes[: len(val.classes)]:
             raise DataError(f"{settings.val[0]} numbers its classes otherwise than {name}. Pack both in one go.")
         return Splits(train, val, classes, f"from {', '.join(settings.val)}", look)
@@ -147,6 +149,13 @@ def record_splits(settings: Settings, options: Options) -> Splits:
         origin = f"every tenth record of the first pass, up to {_MOST_HELD:,}, held out of the stream"
         return Splits(_with_source(train, holding), _with_source(train, _Held(holding.held)), classes, origin, look)
     return replace(hold_out(train, classes, name), look=look)
+
+
+def _files_of(data: Dataset) -> set[str]:
+    source: Any = getattr(data._recipe.source, "items", data._recipe.source)
+    if isinstance(source, Pipe):
+        return {PIPE + source.channel}
+    return {shard.name if "://" in shard.name else os.path.realpath(shard.name) for shard in source.shards}
 
 
 def _with_count(classes: list[str], count: int | None, name: str) -> list[str]:

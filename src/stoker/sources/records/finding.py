@@ -1,6 +1,7 @@
 """Which files are shards of records, which split each belongs to, and the data set that they make."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,7 +32,11 @@ from stoker.storage.remote import Url
 FORMATS = [*FRAMINGS, "mxnet"]
 DESCRIPTION, DESCRIPTION_VERSION = "stoker.json", 1
 _TEXT = "jsonl", "lines"
-_NO_DATA = re.compile(rf"({SUFFIX}|\.idx|\.lst|\.json|\.md|\.py|\.ya?ml|\.crc)$|^(readme|licen[cs]e|_)", re.IGNORECASE)
+_NO_DATA = re.compile(
+    rf"({SUFFIX}|\.idx|\.lst|\.json|\.md|\.py|\.ya?ml|\.crc)$|^(readme|licen[cs]e|_success)(\.\w{{1,3}})?$",
+    re.IGNORECASE,
+)
+NAMED_AS_SHARD = re.compile(r"\.(tfrecords?|rec|recordio|pbr|parquet)\b|\d-of-\d|\d\.tar\b", re.IGNORECASE)
 _LOOKED_AT, _LOOKED_AT_BYTES = 64, 4 << 20
 
 
@@ -48,21 +53,34 @@ class Options:
 def shards_among(paths: Sequence[Path], options: Options, named: bool) -> list[Shard]:
     """Unless they were `named` one by one, text counts only where nothing else is found, and notes never do."""
     framing = "recordio" if options.format == "mxnet" else options.format
-    shards: list[Shard] = []
+    paths = [p for p in paths if named or not (_NO_DATA.search(p.name) or is_image(p.name) or not version_of(p)[0])]
+    found: dict[Path, Shard | None] = {}
     by_pattern: dict[str, Shard | None] = {}
     for path in paths:
-        if not named and (_NO_DATA.search(path.name) or is_image(path.name) or not version_of(path)[0]):
+        like = by_pattern.get(_pattern(path))
+        # A look at each remote file would take a request.
+        shard = like.sibling(path) if like and isinstance(path, Url) else Shard.at(path, framing)
+        if shard and not framing and _is_plain_archive(shard, first=not any(by_pattern.values())):
             continue
-        pattern = re.sub(r"\d+", "", path.name)
-        if isinstance(path, Url) and by_pattern.get(pattern):  # a look at each would take a request
-            shard: Shard | None = by_pattern[pattern].sibling(path)
-        else:
-            shard = by_pattern[pattern] = Shard.at(path, framing)
-        shards += [shard] if shard and (framing or not _is_plain_archive(shard, first=not shards)) else []
-    for kinds in ([kind for kind in FRAMINGS if kind not in _TEXT], _TEXT[:1], _TEXT[1:]):
-        if not named and (best := [shard for shard in shards if shard.framing in kinds]):
-            return best
+        found[path], by_pattern[_pattern(path)] = shard, like or shard
+    kinds = {shard.framing for shard in found.values() if shard}
+    best = kinds if named else kinds - set(_TEXT) or kinds & {"jsonl"} or kinds
+    kin = {key: shard for shard in found.values() if shard and shard.framing in best for key in _kinship(shard.path)}
+    shards = []
+    for path, shard in found.items():
+        if shard and shard.framing in best:
+            shards.append(shard)
+        elif like := next(filter(None, map(kin.get, _kinship(path))), None):  # damaged at its start: to be reported
+            shards.append(like.sibling(path))
     return shards
+
+
+def _pattern(path: Path) -> str:
+    return re.sub(r"\d+", "", path.name)
+
+
+def _kinship(path: Path) -> list[str]:
+    return [_pattern(path), *[path.suffix] * (path.suffix not in ("", ".gz", ".txt"))]
 
 
 def _is_plain_archive(shard: Shard, first: bool) -> bool:
@@ -91,7 +109,7 @@ def files_under(folder: Path) -> list[Path]:
     return [folder / f"{parent[len(top) :]}/{name}".lstrip("/") for parent, names in walk(folder) for name in names]
 
 
-def by_split(folder: Path, paths: Sequence[Path]) -> dict[str, list[int]]:
+def by_split(folder: Path | str, paths: Sequence[Path]) -> dict[str, list[int]]:
     """By the folders between, or the name. Files that mention no split are training data."""
     splits: dict[str, list[int]] = {}
     for number, path in enumerate(paths):
@@ -104,13 +122,21 @@ def find(folder: Path, options: Options) -> Collection | None:
     shards = shards_among(files_under(folder), options, named=False)
     if not shards or (shards[0].framing == "lines" and options.format is None):
         return None
-    groups = by_split(folder, [shard.path for shard in shards])
+    return _collection(printable(folder), shards, by_split(folder, [shard.path for shard in shards]), options)
+
+
+def _collection(location: str, shards: list[Shard], groups: dict[str, list[int]], options: Options) -> Collection:
     splits = {split: partial(_recipe, [shards[n] for n in numbers], options) for split, numbers in groups.items()}
-    return Collection(printable(folder), dict(splits), is_records=True)
+    return Collection(location, dict(splits), is_records=True)
 
 
-def from_shards(shards: list[Shard], options: Options) -> Collection:
-    return Collection(shards[0].name, {"train": partial(_recipe, shards, options)}, is_records=True)
+def from_shards(shards: list[Shard], options: Options, by_pattern: bool) -> Collection:
+    """What a pattern matches may be of several splits. Files that were listed are one data set."""
+    # `commonpath` would spoil URLs.
+    top = os.path.commonprefix([str(shard.path) for shard in shards]).rpartition("/")[0]  # noqa: RUF071
+    groups = by_split(top, [shard.path for shard in shards])
+    groups = groups if by_pattern and len(groups) > 1 else {"train": list(range(len(shards)))}
+    return _collection(shards[0].name, shards, groups, options)
 
 
 def _description(shard: Shard) -> dict[str, Any]:
@@ -135,6 +161,12 @@ def _recipe(shards: list[Shard], options: Options) -> Recipe:
             "Open each kind by itself, and join them with stoker.concat."
         )
     described = _description(shards[0])
+    for shard in {str(each.path.parent): each for each in shards}.values():
+        if shard.path.parent != shards[0].path.parent and _description(shard) != described:
+            raise DataError(
+                f"{shards[0].name} and {shard.name} were packed with other classes or types. "
+                "Give their folders as a list, which merges classes by name."
+            )
     shards = for_each(Shard.fetched, shards)
     records = next(filter(None, (list(_first_records(shard, options.rules)) for shard in shards)), [])
     by_mxnet = options.format == "mxnet" or shards[0].path.suffix == ".rec"

@@ -23,6 +23,7 @@ from stoker.sources.records.parsing import LABEL_FIELDS, Parse
 from stoker.sources.records.shard import FRAMINGS, Shard, located
 from stoker.storage.cache import cache_folder
 from stoker.storage.files import is_there, reading
+from stoker.storage.remote import unsigned
 
 VERSION = 1
 SUFFIX = ".index"
@@ -53,7 +54,7 @@ def _kept(shard: Shard, rules: Rules, what: str, make: Callable[[], Arrays]) -> 
     beside = shard.path.with_name(shard.path.name + SUFFIX)
     if not rules.max_corrupt and is_there(beside) and what in (arrays := _read_index(beside, shard) or {}):
         return arrays
-    identity = shard.name, shard.size, shard.version, shard.framing, rules.max_corrupt, what
+    identity = unsigned(str(shard.path)), shard.size, shard.version, shard.framing, rules.max_corrupt, what
     path = cache_folder() / "indexes" / f"{hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]}.v{VERSION}"
     if arrays := _read_index(path, shard) or {}:
         return arrays
@@ -91,7 +92,12 @@ def _from_mxnet_index(shard: Shard) -> Indices | None:
     beside = shard.path.with_name(shard.path.name.removesuffix("rec") + "idx")
     with contextlib.suppress(ValueError, OverflowError):
         if is_there(beside) and len(starts := np.unique(np.array(beside.read_bytes().split()[1::2], np.int64))):
-            return starts if starts[0] >= 0 and starts[-1] < shard.size else None
+            with shard.open() as file:  # one that was written for a shorter file must not hide the rest
+                file.seek(max(0, last := int(starts[-1])))
+                ends = record_ends(
+                    np.frombuffer(file.read(_HEADER_BYTES), np.uint8), False, shard.size, shard.size - last
+                )
+            return starts if starts[0] == 0 and ends[:1].tolist() == [shard.size - last] else None
     return None
 
 

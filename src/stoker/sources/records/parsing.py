@@ -47,7 +47,7 @@ class Parse(Operator):
     decoding: Decoding | None  # None leaves images as the fields that they are
     kind: str | None = None  # None has it recognised in each piece
     image_field: str | None = None  # likewise
-    _gives_ragged_fields = True
+    _parses = True
 
     @staticmethod
     def _fuse(chain: Sequence[tuple[Any, int]]) -> Stage:

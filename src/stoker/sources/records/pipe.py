@@ -40,6 +40,11 @@ def state_file(state_dir: Path, channel: str) -> Path:
     return state_dir / f".{channel}-pipe_mode-state"
 
 
+def failure_file(pipe: Path) -> Path:
+    """Where `stoker pipe` says that it could not send all. To a reader, a FIFO ends alike either way."""
+    return pipe.with_name(f".{pipe.name}.failed")
+
+
 class _Fifo(io.RawIOBase):
     """Never blocks for long, so that a wait can be given up."""
 
@@ -138,6 +143,8 @@ class Pipe(RecordStream):
                         print(*(f"{_PREFIX} {each}" for each in figures), sep="\n", flush=True)
                     yield record, cursor
                     began = time.perf_counter_ns()
+            if (failure := failure_file(Path(name))).exists():
+                raise StorageError(f"The pipe {name} ended early: {failure.read_text()}")
         finally:
             if self.benchmark:
                 rate = size / 2**30 / max(spent / 1e9, 1e-9)

@@ -14,7 +14,7 @@ import numpy as np
 from stoker.data.memory import Pool
 from stoker.data.piece import WHOLE, Piece, Rows
 from stoker.data.sources import Classes, Records, RecordStream
-from stoker.errors import DataError, StorageError
+from stoker.errors import StorageError
 from stoker.formats import tar
 from stoker.formats.framing import Cursor, Rules, check_size, record_name
 from stoker.formats.packed import Packed
@@ -56,7 +56,7 @@ class IndexedRecords(Records):
 
     def __init__(self, shards: Sequence[Shard], rules: Rules, parser: Parse | None, classes: Classes | None) -> None:
         spans = for_each(partial(spans_of, rules=rules), shards)
-        self._shards, self._rules, self._parser, self._classes = shards, rules, parser, classes
+        self.shards, self._rules, self._parser, self._classes = shards, rules, parser, classes
         self._starts, self._sizes = (np.concatenate(column) for column in zip(*spans, strict=True))
         counts = [len(starts) for starts, _ in spans]
         self._firsts = np.cumsum([0, *counts])
@@ -74,13 +74,13 @@ class IndexedRecords(Records):
 
     def name(self, index: int) -> str:
         file = self._files[index]
-        return record_name(self._shards[file].name, index - self._firsts[file], self._starts[index])
+        return record_name(self.shards[file].name, index - self._firsts[file], self._starts[index])
 
     def size_of(self, indices: Indices) -> int:
         return int(self._sizes[indices].sum())
 
     def labels(self) -> Indices | None:
-        labels = _all_labels(self._shards, self._rules, self._parser)
+        labels = _all_labels(self.shards, self._rules, self._parser)
         return labels if labels is not None and len(labels) == len(self) else None
 
     @cached_property
@@ -105,7 +105,7 @@ class IndexedRecords(Records):
                 runs.append([use, file, start, end, index])
         reads: Reads = {}
         for _, file, start, end, *members in sorted(runs):
-            read = in_background(_read_range, self._shards[file], start, end)
+            read = in_background(_read_range, self.shards[file], start, end)
             reads |= {index: (read, int(self._starts[index]) - start) for index in members}
         return reads
 
@@ -128,9 +128,9 @@ class IndexedRecords(Records):
     def load(self, piece: Piece, reads: Reads | None = None) -> None:
         if piece.files is not None and not self.is_remote:
             for slot, file in zip(piece.slots.tolist(), self._files[piece.indices].tolist(), strict=True):
-                path = str(self._shards[file].path)
+                path = str(self.shards[file].path)
                 piece.files.setdefault(slot, {})[path] = stamp_of(path)
-        framed, kind = self._read(piece.indices, piece.task.check, reads), self._shards[0].framing
+        framed, kind = self._read(piece.indices, piece.task.check, reads), self.shards[0].framing
         if kind in ("tfrecord", "recordio"):
             starts, ends, sound = framing.payloads(framed.data, framed.starts, framed.ends, kind == "tfrecord")
             if sound:
@@ -140,11 +140,13 @@ class IndexedRecords(Records):
         piece.clock.lap("read", len(piece))
 
     def _unframed(self, framed: bytes) -> Any:
-        kind, cursor = self._shards[0].framing, Cursor(io.BytesIO(framed), "", self._rules)
-        record = next(tar.samples(cursor, is_excerpt=True) if kind == "webdataset" else FRAMINGS[kind](cursor), None)
-        if record is None:
-            raise DataError("it is no longer there, so the file has changed. Open it again.")
-        return record
+        kind, cursor = self.shards[0].framing, Cursor(io.BytesIO(framed), "", self._rules)
+        found = list(
+            islice(tar.samples(cursor, is_excerpt=True) if kind == "webdataset" else FRAMINGS[kind](cursor), 2)
+        )
+        if len(found) != 1:
+            raise StorageError(f"{self.shards[0].name}, or a shard beside it, no longer fits its index. Delete that.")
+        return found[0]
 
 
 def _read_range(shard: Shard, start: int, end: int) -> bytes:
@@ -195,17 +197,17 @@ def numbered_classes(labels: Indices | None) -> Classes | None:
 
 class StreamedRecords(RecordStream):
     def __init__(self, shards: Sequence[Shard], rules: Rules, parser: Parse | None) -> None:
-        self._shards, self._rules, self._parser = shards, rules, parser
+        self.shards, self._rules, self._parser = shards, rules, parser
 
     def labels(self) -> Indices | None:
-        return _all_labels(self._shards, self._rules, self._parser)
+        return _all_labels(self.shards, self._rules, self._parser)
 
     def records(self, key: int | None, check: Callable[[], None]) -> Iterator[tuple[Any, str]]:
         """Mixed, the shards come in a new order, and a few take turns."""
-        order = np.arange(count := len(self._shards))
+        order = np.arange(count := len(self.shards))
         if key is not None:
             order = randomness.shuffle(order, np.full(count, derive_key(key, -8), np.uint64), 0, count, 1)
-        waiting = (self._shards[number].records(self._rules) for number in order.tolist())
+        waiting = (self.shards[number].records(self._rules) for number in order.tolist())
         reading = deque(islice(waiting, 1 if key is None else _INTERLEAVED))
         while reading:
             if (found := next(reading[0], None)) is None:
