@@ -288,3 +288,15 @@ def test_the_hashes_of_text_do_not_show(monkeypatch):
     names = set("abcdefghijklmnop")
     assert epoch(numbers(1).map(lambda _: "".join(names)), **IN_PROCESSES) == ["".join(names)]
     assert epoch(numbers(1).map(lambda _: hash("a")), **IN_PROCESSES) == [hash("a")]
+
+
+def test_the_next_batch_never_waits_behind_a_later_one(tmp_path):
+    def load(n):
+        if n:
+            time.sleep(20)
+            (tmp_path / "later").touch()
+        return (tmp_path / "later").exists()
+
+    for _ in range(15):
+        with stoker.Loader(numbers(9).map(load), **IN_PROCESSES) as loader:
+            assert next(iter(loader)) is False

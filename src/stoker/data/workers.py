@@ -1,6 +1,7 @@
 """Tasks, the jobs that they make up, and the threads that run them or hand them to processes."""
 
 import contextlib
+import functools
 import inspect
 import logging
 import os
@@ -156,8 +157,20 @@ class Abroad(Protocol):
 
     optional: bool  # the user did not ask for them, so they must not be why a job fails
 
-    def run(self, portable: Portable, task: Task) -> Any: ...
+    def run(self, portable: Portable, task: Task, on_sent: Callable[[], None]) -> Any: ...
     def give_up(self, error: Exception) -> None: ...
+
+
+def _send_in_order(
+    abroad: Abroad, portable: Portable, earlier: threading.Event | None, sent: threading.Event, task: Task
+) -> Any:
+    """Or the batch that is needed next could end up in line behind a later one."""
+    try:
+        while earlier is not None and not earlier.wait(WATCH_S):
+            task.check()
+        return abroad.run(portable, task, sent.set)
+    finally:
+        sent.set()
 
 
 class Workers:
@@ -172,6 +185,7 @@ class Workers:
         self._tasks: queue.SimpleQueue[tuple[Job[Any], int] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._changing = threading.RLock()  # so that no task is queued behind the last thread's dismissal
+        self._sent: threading.Event | None = None  # set once the latest job has gone to a process
         self._process = os.getpid()
 
     @property
@@ -204,7 +218,8 @@ class Workers:
         with self._changing:
             queued, abroad, portable = job, self.abroad, job.portable
             if abroad is not None and portable is not None:
-                queued = Job([lambda task: abroad.run(portable, task)])
+                earlier, self._sent = self._sent, threading.Event()
+                queued = Job([functools.partial(_send_in_order, abroad, portable, earlier, self._sent)])
                 job.abroad = queued, abroad
             queued.submitted = self.count > 0
             for number in range(queued.task_count if self.count else 0):

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from stoker.data.draws import ALL, Draws
@@ -122,12 +123,14 @@ class Processes:
                 return 1 + 1024 * sum(int(line.split()[1]) for line in file if line.startswith("Private_Dirty"))
         return _BARE_WORKER_BYTES + _UNPICKLED_GROWTH * (self._parcel.pickle_bytes if self._parcel else 0)
 
-    def run(self, portable: Portable, task: Task) -> Any:
+    def run(self, portable: Portable, task: Task, on_sent: Callable[[], None]) -> Any:
         used = ALL if self._draws.watching else self._draws.used
         while True:
             child = self._take(task)
             try:
-                value = child.ask(portable.remake, used, self.pool)(task)
+                receive = child.ask(portable.remake, used, self.pool)
+                on_sent()
+                value = receive(task)
                 break
             except Unusable:  # another loop over the same loader has ended, and dismissed it
                 continue
