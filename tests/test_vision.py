@@ -205,7 +205,7 @@ def test_geometric_operators_refuse_what_they_would_not_move(field):
     ("mistake", "remedy"),
     [
         (lambda: apply(noise(4, 4, 3), v2.Resize(2)), "operators of stoker.vision"),
-        (lambda: apply(noise(4, 4, 3), transforms.Compose([vision.Resize(2)])), "each as an argument"),
+        (lambda: apply(noise(4, 4, 3), transforms.Compose([vision.Resize(2)])), "Wrap it in vision.Apply"),
         (lambda: apply(noise(4, 4, 3), vision.Normalize((124, 116, 104), 58)), "by 255"),
         (lambda: apply(noise(4, 4, 3), vision.Normalize(noise(4, 4, 3), 128)), "by 255"),
         (lambda: apply(noise(4, 4, 3), lambda s: s | {"target": {"boxes": []}}, vision.Resize(2)), "'boxes'"),
