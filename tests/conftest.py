@@ -1,9 +1,12 @@
 import gc
 import os
+import sys
 
 import pytest
 import support
 from hypothesis import HealthCheck, settings
+
+from stoker.cli import main
 
 # Kernels check no bounds when they ship. Tests compile them with the checks on.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
@@ -22,7 +25,9 @@ def isolated(monkeypatch, tmp_path_factory):
     """No test sees the user's cache or a launcher's variables, and none may leave a thread behind."""
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path_factory.mktemp("cache")))
     for name in list(os.environ):
-        if name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "STOKER_MIRROR") or name.startswith(("SLURM_", "OMPI_")):
+        if name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "STOKER_MIRROR") or name.startswith(
+            ("SLURM_", "OMPI_", "SM_", "SAGEMAKER_")
+        ):
             monkeypatch.delenv(name)
     yield
     if support.loader_threads():
@@ -39,3 +44,33 @@ def nursery(tmp_path_factory):
         kept = Nursery.shared()
         patch.setattr(Nursery, "shared", lambda modules=(): kept)
         yield
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `stoker` in this process, in an empty folder. Returns its output, or its errors if it is to fail."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["stoker", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        run.printed = capsys.readouterr()
+        assert exit.value.code == status, run.printed.err
+        return run.printed.err if status else run.printed.out
+
+    return run
+
+
+@pytest.fixture
+def train(command):
+    def run(data, *arguments, out="run", status=0):
+        return command("train", data, "--epochs", 1, *arguments, "--out", out, status=status)
+
+    return run
+
+
+@pytest.fixture
+def pets(tmp_path):
+    return support.class_folders(tmp_path / "pets", each=10)

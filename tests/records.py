@@ -3,7 +3,7 @@
 import json
 import textwrap
 
-from stoker.tools.reporting import summary_of
+from stoker.report.files import summary_of
 
 SCRIPT = "/job/train.py"
 

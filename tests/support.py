@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import socket
 import struct
 import subprocess
 import sys
@@ -209,3 +210,20 @@ def served(root, channel, *arguments):
         finally:
             server.terminate()
     assert server.returncode == 0
+
+
+def events(folder):
+    """As TensorBoard's own reader gives them."""
+    from tensorboard.backend.event_processing.event_accumulator import STORE_EVERYTHING_SIZE_GUIDANCE, EventAccumulator
+
+    return EventAccumulator(str(folder), STORE_EVERYTHING_SIZE_GUIDANCE).Reload()
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

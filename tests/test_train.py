@@ -1,6 +1,5 @@
 """`stoker train`, through the command line."""
 
-import json
 import os
 import pty
 import signal
@@ -17,40 +16,11 @@ import torch
 import torchvision
 from PIL import Image
 from safetensors.torch import save_file
-from support import class_folders, epoch, noise, python, real, save
+from support import class_folders, epoch, noise, python, read_json, real, save
 
 import stoker
 from stoker import vision
-from stoker.cli import main
 from stoker.train import load_model
-
-
-@pytest.fixture
-def train(tmp_path, monkeypatch, capsys):
-    """Runs the command in this process, in an empty folder, and returns what it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(data, *arguments, out="run", status=0):
-        monkeypatch.setattr(
-            sys, "argv", ["stoker", "train", *map(str, [data, "--epochs", 1, *arguments, "--out", out])]
-        )
-        with pytest.raises(SystemExit) as exit:
-            main()
-        printed = capsys.readouterr()
-        assert exit.value.code == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
-
-
-@pytest.fixture
-def pets(tmp_path):
-    return class_folders(tmp_path / "pets", each=10)
-
-
-def read(path):
-    return json.loads(Path(path).read_text())
 
 
 def test_the_demo_learns_and_writes_its_run_folder(tmp_path):
@@ -58,7 +28,7 @@ def test_the_demo_learns_and_writes_its_run_folder(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert "limited this run" in done.stdout
     [run] = (tmp_path / "runs").iterdir()
-    metrics, report = read(run / "metrics.json"), read(run / "report.json")
+    metrics, report = read_json(run / "metrics.json"), read_json(run / "report.json")
     assert [list(each) for each in metrics["epochs"]] == [
         ["epoch", "train_loss", "train_accuracy", "val_loss", "val_accuracy"]
     ] * 3
@@ -104,7 +74,11 @@ def test_training_equals_a_plain_pytorch_loop(train, pets, optimizer, schedule):
 def test_the_seed_decides_the_result_and_workers_do_not(train, pets):
     for out, options in {"a": ["--workers", 0], "b": ["--workers", 3], "c": ["--seed", 1]}.items():
         train(pets, *options, out=out)
-    assert read("a/metrics.json")["epochs"] == read("b/metrics.json")["epochs"] != read("c/metrics.json")["epochs"]
+    assert (
+        read_json("a/metrics.json")["epochs"]
+        == read_json("b/metrics.json")["epochs"]
+        != read_json("c/metrics.json")["epochs"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,14 +89,14 @@ def test_validation_never_uses_training_data(train, tmp_path, splits, says, coun
     for split in ["train", *splits]:
         class_folders(tmp_path / "set" / split, each={"train": 10, "val": 2, "test": 3}[split])
     assert f"{count} images: {says}" in train("set")
-    assert read("run/metrics.json")["train_samples"] == (20 if splits else 18)
+    assert read_json("run/metrics.json")["train_samples"] == (20 if splits else 18)
 
 
 def test_given_validation_data_takes_the_training_labels(train, pets, tmp_path):
     for path in (pets / "dog").iterdir():
         save(tmp_path / "other/dog" / path.name, np.asarray(Image.open(path))[::-1])
     train(pets, "--val", "other", "--model", "linear", "--epochs", 5, "--lr", 0.01)
-    assert read("run/metrics.json")["epochs"][-1]["val_accuracy"] == 1
+    assert read_json("run/metrics.json")["epochs"][-1]["val_accuracy"] == 1
 
 
 @pytest.mark.parametrize(("model", "size"), [("cnn", 12), ("resnet50", 12), ("alexnet", 224), ("timm/resnet10t", 12)])
@@ -197,7 +171,7 @@ def test_slow_data_is_named_as_the_limit(train, pets, monkeypatch):
     monkeypatch.setattr(os, "read", lambda *args: time.sleep(0.01) or read_file(*args))
     printed = train(pets, "--model", "linear", "--epochs", 10, "--workers", 0)
     assert "Data limited this run" in printed
-    report = read("run/report.json")
+    report = read_json("run/report.json")
     assert "waits for input" in report["findings"][0]["cause"]
     assert 1.5 <= report["findings"][0]["saving_s"] <= report["phases"]["input"] + report["phases"]["evaluation"]
 
@@ -261,7 +235,7 @@ def test_mistakes_give_one_line_and_no_run_folder(train, pets, tmp_path):
 
 
 def test_a_diverging_run_stops(train, pets):
-    assert "Lower --lr" in train(pets, "--optimizer", "sgd", "--lr", 1e30, status=1)
+    assert "Lower the learning rate (--lr)" in train(pets, "--optimizer", "sgd", "--lr", 1e30, status=1)
 
 
 def test_a_run_folder_is_never_overwritten(train, pets):
@@ -299,7 +273,7 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_keeps_the_finished_epochs(tmp_path):
                 shown += os.read(ours, 4096)
     os.close(ours)
     assert child.returncode == 130
-    assert all(word in shown.decode() for word in ("━", "img/s", "ETA", "data wait", "limited this run"))
+    assert all(word in shown.decode() for word in ("━", "samples/s", "ETA", "data wait", "limited this run"))
     assert b"Traceback" not in shown
     assert len(load_model(tmp_path / "run").classes) == 10
 
@@ -314,7 +288,7 @@ def test_a_missing_extra_is_named():
 
 def test_real_medical_images(train):
     assert "524 images: the val split" in train(real("pneumoniamnist.npz"), "--epochs", 4)
-    assert read("run/metrics.json")["epochs"][-1]["val_accuracy"] > 0.9
+    assert read_json("run/metrics.json")["epochs"][-1]["val_accuracy"] > 0.9
 
 
 def test_the_new_head_is_the_layer_that_runs_last(train, pets):

@@ -29,6 +29,10 @@ class WorkerError(StokerError, RuntimeError):
     """A worker process died, or did not answer in time."""
 
 
+class TrainingError(StokerError, RuntimeError):
+    """A run cannot go on: its loss is not finite, or another rank has gone."""
+
+
 class StreamError(StokerError, TypeError):
     """`len` or indexing was used on a stream. A TypeError, so that `list(stream)` still works."""
 

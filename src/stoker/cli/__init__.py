@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import bench, compare, pack, pipe, profile, report, train
+from stoker.cli import bench, compare, evaluate, pack, pipe, predict, profile, report, train
 from stoker.errors import StokerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,6 +17,8 @@ app.command()(bench.bench)
 app.command()(pack.pack)
 app.command()(pipe.pipe)
 app.command()(train.train)
+app.command()(evaluate.evaluate)
+app.command()(predict.predict)
 
 
 def _print_version(asked: bool) -> None:
@@ -33,7 +35,7 @@ def _options(
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
+    arguments = train.without_hyperparameters(sys.argv[1:])
     try:
         app(
             train.with_pretrained_name(arguments) if arguments[:1] == ["train"] else arguments,

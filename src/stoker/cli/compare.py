@@ -15,7 +15,7 @@ def compare(
 ) -> None:
     """Show what changed between two runs."""
     from stoker.report import comparison
-    from stoker.tools.reporting import summary_of
+    from stoker.report.files import summary_of
 
     before, after = summary_of(first), summary_of(second)
     print(comparison.describe(before, after))

@@ -9,6 +9,6 @@ from typer import Argument
 
 def report(run: Annotated[Path, Argument(metavar="RUN", help="The folder of a finished, live or killed run.")]) -> None:
     """Rebuild a run's reports from its record, and print the summary."""
-    from stoker.tools import reporting
+    from stoker.report import files
 
-    reporting.report(run, sys.stdout)
+    files.report(run, sys.stdout)

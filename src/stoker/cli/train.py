@@ -1,15 +1,16 @@
 """`stoker train`."""
 
+import json
 import os
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Exit, Option
 
 from stoker.cli.records import Dtypes, dtypes_of
-from stoker.errors import UsageError
+from stoker.errors import StokerError, UsageError
 
 
 class Augment(StrEnum):
@@ -31,9 +32,29 @@ class Schedule(StrEnum):
     cosine = "cosine"
 
 
+class Precision(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+class Sync(StrEnum):
+    plain = "plain"
+    half = "half"
+    partial = "partial"
+    topk = "topk"
+    threshold = "threshold"
+
+
 class OnError(StrEnum):
     stop = "raise"
     skip = "skip"
+
+
+def without_hyperparameters(arguments: list[str]) -> list[str]:
+    """SageMaker's toolkit also passes them as flags, in its own spelling. They are read from the job instead."""
+    passed = json.loads(os.environ.get("SM_USER_ARGS") or "[]") if arguments[:1] == ["train"] else []
+    return arguments[: -len(passed)] if passed and arguments[-len(passed) :] == passed else arguments
 
 
 def with_pretrained_name(arguments: list[str]) -> list[str]:
@@ -50,13 +71,15 @@ def with_pretrained_name(arguments: list[str]) -> list[str]:
 
 
 def train(
+    context: Context,
     data: Annotated[
-        list[str],
+        list[str] | None,
         Argument(
-            metavar="DATA...",
-            help="A path, pattern or URL, pipe:CHANNEL, or digits, cifar10, fashion-mnist or bloodmnist.",
+            metavar="[DATA]...",
+            help="A path, pattern or URL, pipe:CHANNEL, or digits, cifar10, fashion-mnist or bloodmnist. "
+            "Leave it out in a SageMaker job, or to resume.",
         ),
-    ],
+    ] = None,
     val: Annotated[
         list[str] | None,
         Option(metavar="DATA", help="Default: the val split, else the test split, else a tenth held out."),
@@ -110,40 +133,66 @@ def train(
     dtype: Dtypes = None,
     classes: Annotated[int | None, Option(min=2, help="How many there are, where a stream cannot tell.")] = None,
     root: Annotated[
-        Path | None, Option(metavar="DIR", help="For pipe:CHANNEL. Default: SAGEMAKER_BASE_DIR, else /opt/ml.")
+        Path | None,
+        Option(metavar="DIR", help="Of a SageMaker job or pipe. Default: SAGEMAKER_BASE_DIR, else /opt/ml."),
     ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out, if it has one.")] = False,
+    checkpoint_every: Annotated[float, Option(metavar="SECONDS", help="Besides at the ends of epochs.")] = 600,
+    patience: Annotated[
+        int | None, Option(min=1, help="Stop after this many epochs without a lower validation loss.")
+    ] = None,
+    keep_best: Annotated[
+        bool, Option("--keep-best", help="End with the weights of the lowest validation loss.")
+    ] = False,
+    precision: Annotated[Precision, Option(help="bf16 and fp16 are mixed precision.")] = Precision.fp32,
+    accumulate: Annotated[int, Option(min=1, help="The batches in one update.")] = 1,
+    clip: Annotated[float | None, Option(metavar="NORM", help="The largest norm of the gradients.")] = None,
+    compile: Annotated[bool, Option("--compile", help="Run the model through torch.compile.")] = False,
+    devices: Annotated[int | None, Option(min=1, help="Ranks to start on this machine, one for each GPU.")] = None,
+    sync: Annotated[Sync, Option(help="How ranks exchange what they learn.")] = Sync.plain,
+    sparsity: Annotated[
+        float | None, Option(help="For topk, the share that is sent; for threshold, the least size. Default: 0.01.")
+    ] = None,
+    summaries: Annotated[bool, Option(help="Record the default summaries for TensorBoard.")] = True,
+    config: Annotated[Path | None, Option(metavar="FILE", help="These settings as JSON or TOML. Flags win.")] = None,
 ) -> None:
     """Train a classifier, and say where the time went."""
     began = time.time()
-    if pretrained_name and model and model.split("/")[-1].split(".")[0] != pretrained_name.split("/")[-1].split(".")[0]:
-        raise UsageError(f"--pretrained {pretrained_name} names another model than --model {model}. Drop one.")
+    from stoker.cli.stated import as_options, read_config
+    from stoker.host.sagemaker import Job
     from stoker.tools import training
-    from stoker.train.settings import Settings
 
-    settings = Settings(
-        data=data,
-        val=val or [],
-        format=format,
-        model=pretrained_name or model,
-        pretrained=pretrained,
-        weights=weights,
-        image_size=image_size,
-        channels=channels,
-        augment=augment and augment.value,
-        epochs=epochs,
-        batch_size=batch_size,
-        optimizer=optimizer.value,
-        lr=lr,
-        momentum=momentum,
-        weight_decay=weight_decay,
-        schedule=schedule.value,
-        seed=seed,
-        device=device,
-        workers=workers,
-        on_error="skip" if on_error is OnError.skip else "raise",
-        out=out,
-        dtypes=dtypes_of(dtype),
-        classes=classes,
-        root=root,
-    )
-    training.train(settings, began)
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    stated = {name: context.params[name] for name, how in sources.items() if how and how.name == "COMMANDLINE"}
+    stated = {name: value for name, value in stated.items() if value not in ((), [], None) and name != "config"}
+    stated = (as_options(read_config(config), str(config), context) if config else {}) | stated
+    is_whole = "data" in stated or (stated.get("resume") and "out" in stated)
+    job = None if is_whole else Job.find(stated.get("root"))
+    if job is None and stated.get("resume") and "out" not in stated:
+        raise UsageError("--resume needs the run folder to go on in. Give it as --out.")
+    if job is None and not is_whole:
+        raise UsageError("Give the DATA to train on, such as: stoker train digits. No SageMaker job was found either.")
+    try:
+        from_job = as_options(job.hyperparameters(), "The job's hyperparameters", context, in_job=True) if job else {}
+        code = training.train(_settings(from_job | stated), job, began)
+    except Exception as error:
+        if job:
+            job.fail(str(error) if isinstance(error, StokerError) else f"{type(error).__name__}: {error}")
+        raise
+    if job and code not in (0, 130, 143):
+        job.fail(f"A rank ended with code {code}. See the log.")
+    raise Exit(code)
+
+
+def _settings(options: dict[str, Any]) -> dict[str, Any]:
+    """From the command's options to the names and plain values of `Settings`."""
+    settings: dict[str, Any] = {
+        name: value.value if isinstance(value, StrEnum) else value for name, value in options.items()
+    }
+    model, name = settings.get("model"), settings.pop("pretrained_name", None)
+    if name and model and model.split("/")[-1].split(".")[0] != name.split("/")[-1].split(".")[0]:
+        raise UsageError(f"--pretrained {name} names another model than --model {model}. Drop one.")
+    settings |= {"model": name} if name else {}
+    settings |= {"dtypes": dtypes_of(settings.pop("dtype"))} if "dtype" in settings else {}
+    settings |= {key: list(settings[key]) for key in ("data", "val") if key in settings}
+    return settings | {key: Path(settings[key]).expanduser() for key in ("weights", "out", "root") if key in settings}

@@ -1,13 +1,14 @@
 """`Loader`: how a `Dataset` is fed to a training loop."""
 
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from stoker.data.arguments import one_of, whole_number
-from stoker.data.batching import Assignment, Context, Delivery
+from stoker.data.batching import Assignment, Context, Delivery, Work
 from stoker.data.cache import caches_of, renew_caches
 from stoker.data.dataset import Dataset, count_steps
 from stoker.data.engine import Engine, Running
@@ -98,6 +99,8 @@ class Loader:
         self._loops = 0  # counts loops, so that a superseded one can tell
         self._running: Running | None = None
         self._sent: tuple[Delivery, Any] | None = None  # the next batch, on its way to the device
+        self._assigned: deque[list[Work]] = deque()  # for each job that is yet to be delivered
+        self._delivered: list[Work] = []
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
@@ -127,6 +130,7 @@ class Loader:
                 running = self._running = self._start()
                 running.begin_epoch(self._plan, lasting=True)
             while (delivery := running.get()) is not None:
+                self._delivered = self._assigned.popleft()
                 if delivery.failures:
                     self._skipped.add(delivery.failures, self._position.epoch, self._samples_at_stake())
                 if not delivery.samples:
@@ -157,7 +161,8 @@ class Loader:
             )
 
     def _start(self) -> Running:
-        jobs = partial(_jobs, self._plan, replace(self._position), self._recipe)
+        self._assigned = deque()
+        jobs = partial(_jobs, self._plan, replace(self._position), self._recipe, self._assigned)
         return Running(self._engine, jobs, self._tensors.convert if self._tensors else None)
 
     def _on_device(self, delivery: Delivery, running: Running) -> Any:
@@ -203,6 +208,7 @@ class Loader:
     def _stop_threads(self) -> None:
         self._loops += 1
         running, self._running, self._sent = self._running, None, None
+        self._assigned, self._delivered = deque(), []
         if running is not None:
             running.stop()
             if self._tensors is not None and not running.workers.forked:
@@ -219,8 +225,19 @@ def times_of(loader: Loader) -> LoaderTimes:
     return replace(loader._engine.report(), skipped=dict(loader._skipped.problems))
 
 
+def names_in_last_batch(loader: Loader) -> Callable[[], list[str]]:
+    """What gives them, in the batch's order. Naming costs time, and is seldom needed."""
+    works = loader._delivered
+
+    def names() -> list[str]:
+        placed = (zip(work.slots.tolist(), map(work.source.name, work.indices.tolist()), strict=True) for work in works)
+        return [name for _, name in sorted(chain(*placed)) if name not in loader._skipped.problems]
+
+    return names
+
+
 def _jobs(
-    plan: IndexedPlan | StreamPlan, start: Position, recipe: Recipe, context: Context
+    plan: IndexedPlan | StreamPlan, start: Position, recipe: Recipe, assigned: deque[list[Work]], context: Context
 ) -> Iterator[Job[Delivery] | None]:
     """Every job from `start` on, with None after each epoch."""
 
@@ -228,7 +245,9 @@ def _jobs(
         # Starting an iterable may have effects, so that waits until its epoch is asked for.
         for epoch in [start.epoch] if recipe.has_iterable else count(start.epoch):
             cursor = start.cursor if epoch == start.epoch else None
-            yield from plan.assignments(derive_key(start.seed, epoch), cursor, context)
+            for assignment in plan.assignments(derive_key(start.seed, epoch), cursor, context):
+                assigned.append(assignment.works)
+                yield assignment
             yield None
 
     is_remote = isinstance(plan, IndexedPlan) and any(

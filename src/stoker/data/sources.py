@@ -40,6 +40,7 @@ class Source(ABC):
     record_bytes = 0  # the usual size of an encoded sample; 0 if its samples are not encoded
     names_itself = False  # or else `name` gives only an index
     classes: Classes | None = None
+    is_test_split = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -80,6 +81,7 @@ class RecordStream(ABC):
     """Encoded samples that can only be read in order."""
 
     own_share = ""  # why each rank already has other data, if it has
+    is_test_split = False
 
     @abstractmethod
     def records(self, key: int | None, check: Callable[[], None]) -> Iterator[tuple[Any, str]]:

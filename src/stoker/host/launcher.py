@@ -31,3 +31,9 @@ def ranks_on_host() -> int:
         if count := re.match(r"\d+", os.environ.get(name, "")):
             return max(1, int(count[0]))
     return 1
+
+
+def local_rank() -> int:
+    """This rank's number among those on its machine."""
+    names = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 0)

@@ -48,6 +48,13 @@ def step() -> None:
             current.fail(error)
 
 
+def enter(label: int | None) -> int | None:
+    """Put this thread's time under a label from now on. Returns the label to go back to; None without a probe."""
+    if label is None or current is None or not current.on_timeline():
+        return None
+    return current.timeline.enter(label)
+
+
 def _after_fork() -> None:
     if current is not None:
         try:

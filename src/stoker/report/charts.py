@@ -47,6 +47,11 @@ def parallel_charts(run: Run) -> Iterator[Chart]:
             f"rank {run.ranks[n].rank}": np.add.reduceat(own[n], bins[:-1]) / np.diff(bins) * 1e3 for n in slowest
         }
         yield _chart("Each rank's own work in a step, without waiting", "step", bins[1:] + 1, "ms", series)
+    if rows := [row for event in run.lead.process.of_type("exchange") for row in event["steps"]]:
+        bins = _bins(len(rows))
+        step, sent, spent = (np.add.reduceat(np.array(rows), bins[:-1]) / np.diff(bins)[:, None]).T
+        yield _chart("Sent by each rank in a step", "step", step, "kB", {"sent": sent / 1e3})
+        yield _chart("Time of a step's exchange", "step", step, "ms", {"exchange": spent * 1e3})
     times = np.linspace(0, run.wall_s, 121)
     busy = {}
     for loader in loaders_of(run.lead):
@@ -93,9 +98,10 @@ def system_charts(run: Run) -> Iterator[Chart]:
 
 def learning_charts(run: Run) -> Iterator[Chart]:
     if epochs := run.lead.process.of_type("epoch"):
-        for metric in ("loss", "accuracy"):
+        for metric in [key.removeprefix("train_") for key in epochs[-1] if key.startswith("train_")]:
             series = {
-                name: [e[f"{key}_{metric}"] for e in epochs]
+                name: np.array([e.get(f"{key}_{metric}") for e in epochs], float)
                 for key, name in (("train", "training"), ("val", "validation"))
+                if isinstance(epochs[-1].get(f"{key}_{metric}"), int | float)
             }
             yield _chart(metric.capitalize(), "epoch", [e["epoch"] for e in epochs], "", series, points=True)

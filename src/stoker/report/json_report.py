@@ -20,6 +20,7 @@ _HOT_LINES, _LEAST_HOT_SHARE = 12, 0.01
 def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
     run = diagnosis.run
     lead, durations = run.lead, np.diff(run.lead.timeline.step_edges)
+    trained = lead.process.of_type("trainer")
     stopped = any(track.facts.get("stopped_early") for track in run.ranks) or bool(
         run.exit and run.exit.get("stopped_early")
     )
@@ -45,6 +46,9 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
             {"name": note.name, "text": note.text, "locations": [_location(run, each) for each in note.locations]}
             for note in diagnosis.notes
         ],
+        "health": [finding for event in trained for finding in event["health"]],
+        "callbacks": dict(sum((Counter(event["callbacks"]) for event in trained), Counter()).most_common()),
+        "exchange": _exchange(lead),
         "status": "stopped early" if stopped else "finished" if run.exit else "running or killed",
         "exit_code": run.exit and run.exit["code"],
         "command": run.machine.get("command", []),
@@ -63,6 +67,19 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
 
 def _phases(track: Track) -> dict[str, float]:
     return {"startup": 0.0, "input": 0.0} | {phase: round(spent, 6) for phase, spent in track.timeline.totals.items()}
+
+
+def _exchange(track: Track) -> dict[str, Any] | None:
+    events = track.process.of_type("exchange")
+    if not (steps := [row for event in events for row in event["steps"]]):
+        return None
+    _, sent, spent = np.mean(steps, axis=0).tolist()
+    return {
+        "mode": events[-1]["mode"],
+        "bytes_per_step": sent,
+        "seconds_per_step": round(spent, 6),
+        "share_of_plain": round(sent / events[-1]["whole_bytes"], 6),
+    }
 
 
 def _device_idle(track: Track) -> dict[str, float] | None:

@@ -61,6 +61,11 @@ def print_summary(report: dict[str, Any], folder: Path, to: TextIO) -> None:
         for hot in report["hot_lines"][:_MOST_HOT_LINES]:
             add_line(f"{seconds(hot['seconds']):>8}  ", hot)
     lines.append("")
+    for finding in report["health"]:
+        add(f"{finding['cause']} {finding['fix']}", "Health: ", most=3)
+    if exchange := report["exchange"]:
+        sent, spent = exchange["bytes_per_step"] / 1e3, seconds(exchange["seconds_per_step"])
+        add(f"Exchange: {exchange['mode']}, {sent:,.1f} kB from each rank and {spent} in a step.")
     for note in report["notes"][:_MOST_NOTES]:
         add(note["text"], "Note: ", most=2)
     more = len(report["findings"]) - _MOST_FINDINGS

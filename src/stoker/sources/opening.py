@@ -123,6 +123,10 @@ def open_split(found: list[Collection], split: str | None) -> Dataset:
     for n, collection in enumerate(found):
         if n in parts:
             datasets.append(_as_dataset(parts[n]))
+            stem = os.path.basename(collection.location).partition(".")[0]
+            for source, _ in datasets[-1]._recipe.paths():
+                holder: Any = getattr(source, "items", source)
+                holder.is_test_split = "test" in (split, split_named(stem) if len(collection.splits) == 1 else None)
         elif True in labelled:  # its classes still count, so that all splits share their labels
             datasets.append(_as_dataset(next(iter(collection.splits.values()))()).take(0))
     return datasets[0] if len(datasets) == 1 else concat(datasets)

@@ -60,7 +60,7 @@ class _Witness:
         os.waitpid(self._pid, 0)
 
 
-def _die_with_parent() -> Callable[[], None] | None:
+def die_with_parent() -> Callable[[], None] | None:
     """So that `kill -9` of this process ends the command, as it would have ended the command itself."""
     if sys.platform != "linux":
         return None
@@ -76,7 +76,7 @@ def run(
     """The command's return code, and whether it was ended because `deadline`, in Unix time, had passed."""
     witness = _Witness() if hasattr(os, "fork") else None
     try:
-        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_die_with_parent())
+        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=die_with_parent())
     except OSError as error:
         raise UsageError(
             f"Cannot run {command[0]}: {error.strerror}. Check the name, and that it is executable."

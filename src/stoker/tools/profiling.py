@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from stoker.errors import UsageError
 from stoker.probe.orders import Orders, environment_for
 from stoker.record import run_folder
+from stoker.report import report_safely
 from stoker.tools import launch
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def profile(out: str | os.PathLike[str] | None = None) -> Iterator[Path]:
     gives that run's folder.
     """
     from stoker.probe import session
+    from stoker.probe.recording import recording
 
     if session.current is not None:
         yield Path(session.current.orders.run)
@@ -65,38 +67,3 @@ def profile(out: str | os.PathLike[str] | None = None) -> Iterator[Path]:
             yield folder
     finally:
         report_safely(folder)
-
-
-@contextlib.contextmanager
-def recording(folder: Path, began: float, command: list[str]) -> Iterator[None]:
-    """Run the probe in this process, and in those that it starts meanwhile."""
-    from stoker.probe import session
-    from stoker.probe.system import Monitor
-
-    orders = Orders(str(folder.absolute()), began)
-    monitor = Monitor(orders, command)
-    monitor.watch(os.getpid())
-    added = environment_for(orders, os.environ)
-    before = {name: os.environ.get(name) for name in added}
-    os.environ.update(added)
-    session.start(orders)
-    try:
-        yield
-    finally:
-        session.stop()
-        monitor.finish(code=None)
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
-def report_safely(folder: Path, to_stdout: bool = False) -> None:
-    """Whatever goes wrong here, the run's own outcome must stand."""
-    try:
-        from stoker.tools.reporting import report
-
-        report(folder, sys.stdout if to_stdout else sys.stderr)
-    except Exception as error:
-        print(f"stoker: no report ({type(error).__name__}: {error}). Try: stoker report {folder}", file=sys.stderr)

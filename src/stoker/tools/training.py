@@ -1,24 +1,80 @@
-"""`stoker train`, with the probe running beside it."""
+"""`stoker train`: alone, as several ranks, or as a SageMaker job."""
 
+import os
 import sys
+from typing import Any
 
-from stoker.record import run_folder
-from stoker.tools.profiling import recording, report_safely
-from stoker.train import run
-from stoker.train.settings import Settings
+from stoker.errors import StorageError, UsageError
+from stoker.host.launcher import launched_rank
+from stoker.host.sagemaker import Channel, Job
+from stoker.tools import ranks
+
+_TRAINING, _VALIDATION = ("train", "training"), ("validation", "val", "valid", "eval", "evaluation", "test", "testing")
+_MASTER_PORT = "29500"
 
 
-def train(settings: Settings, began: float) -> None:
-    """`began` is the Unix time from which the run's start-up counts."""
-    if settings.out is not None:
-        run_folder.check_free(settings.out)
-    setup = run.set_up(settings)
-    folder = run_folder.create(settings.out, settings.data[0])
+def train(given: dict[str, Any], job: Job | None, began: float) -> int:
+    """Returns the exit code. `given` are the stated settings, with "devices" and a job's "channel" among them."""
+    given = dict(given)
+    devices, channel = given.pop("devices", None), given.pop("channel", None)
+    hosts, host, interface = job.hosts() if job else ([""], 0, None)
+    if job and devices is None and given.get("device", "cuda") == "cuda":
+        devices = int(os.environ.get("SM_NUM_GPUS") or _gpu_count())
+    if launched_rank()[1] == 1 and (devices or 1) * len(hosts) > 1:
+        if (devices or 1) > 1 and (
+            ":" in given.get("device", "") or (given.get("device") != "cpu" and 0 < _gpu_count() < devices)
+        ):
+            raise UsageError(f"--devices {devices} needs a GPU for each rank. Lower it, and name no single --device.")
+        return ranks.launch(devices or 1, host, len(hosts), _meeting_point(hosts, interface))
+    from stoker.train.classifier import run
+    from stoker.train.classifier.settings import Placement
+
+    if job is None:
+        run.train(given, Placement(), began)
+        return 0
+    from_job, sharded = _settings_of(job, channel, given)
     try:
-        with recording(folder, began, ["stoker", *sys.argv[1:]]):
-            run.train(setup, folder)
-    finally:
-        if (folder / "model.pt").exists():
-            report_safely(folder, to_stdout=True)
-        else:  # nothing was learnt, and the same --out should work once the cause is mended
-            run_folder.discard(folder)
+        if launched_rank()[0] == 0:
+            job.model_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot create {job.model_dir}: {error.strerror}. Check --root.") from error
+    run.train(from_job | given, Placement(job.model_dir, job.checkpoint_dir, sharded, metric_lines=True), began)
+    return 0
+
+
+def _gpu_count() -> int:
+    from stoker.train.group import gpu_count
+
+    return gpu_count()
+
+
+def _meeting_point(hosts: list[str], interface: str | None) -> dict[str, str]:
+    if len(hosts) == 1:
+        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(ranks.free_port())}
+    wanted = {"MASTER_ADDR": hosts[0], "MASTER_PORT": _MASTER_PORT}
+    wanted |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], interface or "eth0")
+    return {name: os.environ.get(name, value) for name, value in wanted.items()}
+
+
+def _settings_of(job: Job, named: str | None, given: dict[str, Any]) -> tuple[dict[str, Any], tuple[bool, bool]]:
+    """And whether the service has sharded the training data, and the validation data."""
+    channels = job.channels()
+    settings: dict[str, Any] = {"out": job.output_dir, "root": job.root, "resume": job.checkpoint_dir is not None}
+
+    def first_of(names: tuple[str, ...]) -> Channel | None:
+        return next((each for name in names for each in channels.values() if each.name.lower() == name), None)
+
+    others = [each for each in channels.values() if each.name.lower() not in _VALIDATION]
+    training = channels.get(named) if named else first_of(_TRAINING) or (others[0] if len(others) == 1 else None)
+    if training is None and "data" not in given:
+        raise UsageError(
+            f"The job has no channel {named or 'train'!r}, only {sorted(channels)}. Name the training data's channel "
+            "train, or set the hyperparameter channel."
+        )
+    validation = first_of(tuple(name for name in _VALIDATION if name != named))
+    used = {name: each for name, each in (("data", training), ("val", validation)) if each and name not in given}
+    for each in channels.values() if launched_rank()[0] == 0 else ():
+        if each not in used.values() and str(each.folder) not in str(given):
+            print(f"Note: the channel {each.name} is not used.", file=sys.stderr)
+    settings |= {name: [f"pipe:{each.name}" if each.is_pipe else str(each.folder)] for name, each in used.items()}
+    return settings, ("data" in used and used["data"].is_sharded, "val" in used and used["val"].is_sharded)

@@ -1,4 +1,4 @@
-"""The trainer behind `stoker train`, and the way back from its `model.pt` to a model."""
+"""A thin PyTorch trainer: one loop, with everything else a callback."""
 
 from stoker.errors import MissingExtraError
 
@@ -7,6 +7,21 @@ try:
 except ModuleNotFoundError as error:
     raise MissingExtraError.of("Training", "PyTorch", "train") from error
 
-from stoker.train.model_file import load_model
+from stoker.train.callback import Callback, Run
+from stoker.train.classifier.model_file import load_model
+from stoker.train.monitors import LossMonitor, TimeMonitor
+from stoker.train.selection import BestCheckpoint, EarlyStopping
+from stoker.train.summary import Summary
+from stoker.train.trainer import Trainer
 
-__all__ = ["load_model"]
+__all__ = [
+    "BestCheckpoint",
+    "Callback",
+    "EarlyStopping",
+    "LossMonitor",
+    "Run",
+    "Summary",
+    "TimeMonitor",
+    "Trainer",
+    "load_model",
+]

@@ -1,79 +1,208 @@
-"""One pass of training, and one of evaluation."""
+"""The training loop."""
 
-import time
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import torch
-from torch import nn, optim
-from torch.nn.functional import cross_entropy
+from torch.utils.data import DistributedSampler
 
-from stoker.train.models import has_batch_norm
-from stoker.train.progress import EpochProgress
-
-
-class Tally:
-    """Sums that stay on the device, so that no step waits for it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.samples = 0
-        self._loss = torch.zeros((), device=device, dtype=torch.float32 if device.type == "mps" else torch.float64)
-        self._right = torch.zeros((), device=device, dtype=torch.int64)
-
-    def add(self, loss: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor) -> None:
-        self.samples += len(labels)
-        self._loss += loss.detach() * len(labels)
-        self._right += (scores.argmax(dim=1) == labels).sum()
-
-    def loss(self) -> float:
-        return float(self._loss) / self.samples
-
-    def accuracy(self) -> float:
-        return int(self._right) / self.samples
+from stoker.data.loader import Loader
+from stoker.errors import DataError, UsageError
+from stoker.probe import session
+from stoker.probe.timeline import EVALUATION
+from stoker.train.batches import Batch, Unpack
+from stoker.train.callback import Hooks, Run
+from stoker.train.divergence import Divergence
+from stoker.train.feed import Feed, batches_of
+from stoker.train.group import Group
+from stoker.train.interruption import Interruption
+from stoker.train.resuming import Checkpoints
+from stoker.train.step import Stepper
+from stoker.train.tally import Metrics, Tally
 
 
-def train_epoch(
-    model: nn.Module,
-    batches: Iterable[Any],
-    optimizer: optim.Optimizer,
-    schedule: optim.lr_scheduler.LRScheduler | None,
-    device: torch.device,
-    progress: EpochProgress,
-) -> Tally:
-    model.train()
-    tally = Tally(device)
-    # Batch norm cannot learn from a batch of one, so such a remainder sits this epoch out.
-    normalises_batches = has_batch_norm(model)
-    step_done: Any = torch.cuda.Event() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
-    asked = time.perf_counter()
-    for batch in batches:
-        waited_s = time.perf_counter() - asked
-        if step_done is not None and not step_done.query():
-            waited_s = 0.0  # the device was still busy with the last step, so it lost nothing
-        images, labels = batch["image"], batch["label"]
-        if len(labels) == 1 and normalises_batches:
-            asked = time.perf_counter()
-            continue
-        scores = model(images)
-        loss = cross_entropy(scores, labels)
-        loss.backward()  # type: ignore[no-untyped-call]
-        optimizer.step()
-        optimizer.zero_grad()
-        if schedule is not None:
-            schedule.step()
-        tally.add(loss, scores, labels)
-        if step_done is not None:
-            step_done.record(torch.cuda.current_stream(device))
-        progress.advance(len(labels), waited_s, tally.loss)
-        asked = time.perf_counter()
-    return tally
+@dataclass
+class Loop:
+    run: Run
+    group: Group
+    stepper: Stepper
+    feed: Feed
+    val: Any
+    hooks: Hooks
+    checkpoints: Checkpoints
+    interruption: Interruption
+    metrics: Metrics
+    unpack: Unpack
+
+    def __post_init__(self) -> None:
+        self._tally = Tally(self.run.device, self.metrics)
+        self._divergence = Divergence(self.run, self.group)
+        self._stage = "between epochs"
+        self._schedule: Any = None
+        self._schedule_per = "step"
+
+    def follow(self, schedule: Any, per: str) -> None:
+        on_plateau = isinstance(schedule, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        if on_plateau and self.run._test_split:
+            raise UsageError("ReduceLROnPlateau would tune the rate on the test split. Hold out validation data.")
+        self._schedule, self._schedule_per = schedule, "loss" if on_plateau else "never" if schedule is None else per
+
+    def resume(self) -> None:
+        if resumed := self.checkpoints.restore():
+            self._stage, sums = resumed
+            self._tally = Tally(self.run.device, self.metrics, sums if self.group.rank == 0 else None)
+
+    def fit(self) -> None:
+        run, hooks = self.run, self.hooks
+        hooks("on_run_begin")
+        while self._stage != "between epochs" or (run.epoch < run.epochs and not run._stopping):
+            if self._stage == "between epochs":
+                run.epoch, run.epoch_step, self._stage = run.epoch + 1, 0, "training"
+            hooks("on_epoch_begin")
+            if self._stage == "training":
+                self._train()
+            self._conclude()
+            hooks("on_epoch_end")
+            self._end_epoch()
+        hooks("on_run_end")
+
+    def _train(self) -> None:
+        run, group = self.run, self.group
+        run.model.train()
+        self.feed.begin(run.epoch)
+        while True:
+            asked = perf_counter()
+            batches = self.feed.next_step()
+            run.wait_s += perf_counter() - asked
+            # One message settles whether there is a step, its size, and whether anything is to happen after it.
+            wants = self.checkpoints.due() or self.interruption.number or run._stopping or self._divergence.seen()
+            ready, samples, wanted = group.sum([bool(batches), sum(batch.size for batch in batches), bool(wants)])
+            if ready < group.size:
+                break
+            self._step(batches, samples)
+            if (wanted or group.size == 1) and self._between_steps():
+                return
+        self.feed.finish()
+
+    def _step(self, batches: list[Batch], samples: float) -> None:
+        run, hooks, stepper = self.run, self.hooks, self.stepper
+        _show(run, batches[0], None, None)
+        hooks("on_step_begin")
+        run.loss = stepper.gradients(batches, samples / run.world_size, self._passed)
+        hooks("on_gradients")
+        stepper.update(batches, samples / run.world_size)
+        run.step, run.epoch_step, run.samples = run.step + 1, run.epoch_step + 1, run.samples + int(samples)
+        stepper.exchange.after_update(run.step)
+        if self._schedule_per == "step":
+            self._schedule.step()
+        hooks("on_step_end")
+
+    def _passed(self, batch: Batch, outputs: Any, loss: torch.Tensor) -> None:
+        _show(self.run, batch, outputs, loss)
+        self._tally.add(batch, outputs, loss)
+        self._divergence.watch(loss, batch)
+
+    def _between_steps(self) -> bool:
+        """Whether the epoch ends here, since a callback has stopped the run."""
+        flags = [self._divergence.seen(), self.checkpoints.due(), bool(self.interruption.number), self.run._stopping]
+        diverged, due, interrupted, stopping = self.group.sum(flags)
+        self.run._stopping = bool(stopping)
+        if diverged or due or interrupted:
+            self._save(leave=bool(interrupted))
+        return bool(stopping)
+
+    def _conclude(self) -> None:
+        run = self.run
+        self._stage = "evaluating"
+        self._divergence.check()
+        trained, run._sizes["train_samples"] = self._tally.means(self.group)
+        if not trained:
+            raise DataError(f"Epoch {run.epoch} had no batch to train on. Check the data.")
+        self.stepper.exchange.agree()
+        run.metrics = {"epoch": run.epoch} | {f"train_{name}": value for name, value in trained.items()}
+        if self.val is not None:
+            before = self.checkpoints.position()  # a resumed run evaluates from the beginning
+            how = self.metrics, self.unpack, lambda: bool(self.interruption.number), "val_"
+            if evaluated(run, self.group, self.stepper, self.val, self.hooks, *how) is None:
+                self._save(leave=True, position=before)
+        run.history.append(run.metrics)
+
+    def _end_epoch(self) -> None:
+        run = self.run
+        if self._schedule_per == "epoch":
+            self._schedule.step()
+        elif self._schedule_per == "loss":
+            self._schedule.step(run.metrics.get("val_loss", run.metrics["train_loss"]))
+        self._stage, self._tally = "between epochs", Tally(run.device, self.metrics)
+        flags = [self.checkpoints.due(epoch_ended=True), bool(self.interruption.number), run._stopping]
+        due, interrupted, stopping = self.group.sum(flags)
+        run._stopping = bool(stopping)
+        is_last = run._stopping or run.epoch >= run.epochs
+        if due or interrupted or is_last:
+            self._save(leave=bool(interrupted) and not is_last)
+
+    def _save(self, leave: bool, position: dict[str, Any] | None = None) -> None:
+        self._divergence.check()
+        self.checkpoints.save(self._stage, self._tally, position)
+        if leave:
+            if self.group.rank == 0:
+                print(f"Saved a checkpoint after step {self.run.step}. Resume the run to go on.", file=sys.stderr)
+            self.interruption.leave(max(self.group.everyones(self.interruption.number)))
+
+
+def _show(run: Run, batch: Batch, outputs: Any, loss: torch.Tensor | None) -> None:
+    run.batch, run.inputs, run.targets, run.outputs, run.loss = batch.whole, batch.inputs, batch.targets, outputs, loss
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, batches: Iterable[Any], device: torch.device) -> Tally:
-    model.eval()
-    tally = Tally(device)
-    for batch in batches:
-        scores = model(batch["image"])
-        tally.add(cross_entropy(scores, batch["label"]), scores, batch["label"])
-    return tally
+def evaluated(
+    run: Run,
+    group: Group,
+    stepper: Stepper,
+    data: Any,
+    hooks: Hooks,
+    metrics: Metrics,
+    unpack: Unpack,
+    interrupted: Callable[[], bool],
+    prefix: str,
+) -> dict[str, float] | None:
+    """None if it was given up on some rank."""
+    if group.size > 1 and _repeats_samples(data):
+        raise UsageError(
+            "The validation loader repeats samples to fill every rank, so its metrics would not be exact. "
+            "Use stoker.Loader(..., pad=False), or no DistributedSampler."
+        )
+    tally, modes = Tally(run.device, metrics), [(layer, layer.training) for layer in run.model.modules()]
+    run.model.eval()
+    hooks("on_evaluation_begin")
+    previous = session.enter(EVALUATION)
+    try:
+        for batch in batches_of(data, iter(data), run.device, unpack):
+            outputs, loss = stepper.forward(batch, training=False)
+            tally.add(batch, outputs, loss)
+            _show(run, batch, outputs, loss)
+            hooks("on_evaluation_batch")
+            if interrupted():
+                break
+        if group.any(interrupted()):
+            return None
+        means, run._sizes["val_samples"] = tally.means(group)
+        if not means:
+            raise DataError("The validation data gave no batch. Check it; every sample may be unreadable.")
+        run.metrics |= {prefix + name: value for name, value in means.items()}
+        hooks("on_evaluation_end")
+    finally:
+        session.enter(previous)
+        for layer, training in modes:
+            layer.training = training
+    return means
+
+
+def _repeats_samples(data: Any) -> bool:
+    if isinstance(data, Loader):
+        return data._plan._shard.pad and data._world_size > 1
+    sampler = getattr(data, "sampler", None)
+    return isinstance(sampler, DistributedSampler) and sampler.total_size > len(sampler.dataset)  # type: ignore[arg-type]

@@ -1,60 +1,79 @@
-"""An epoch's progress: a bar on a terminal, and a plain line now and then elsewhere."""
+"""What a run shows as it goes: a bar on a terminal, a plain line now and then elsewhere, and each epoch's metrics."""
 
 import sys
-import time
-from collections.abc import Callable
 from datetime import timedelta
+from numbers import Real
+from time import perf_counter
 from typing import Self
 
+from rich import progress
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+
+from stoker.train.callback import Callback, Run
+from stoker.train.readings import Readings
 
 _REDRAW_S, _PLAIN_LINE_S = 0.25, 15.0
 
 
-class EpochProgress:
-    def __init__(self, title: str, steps: int | None, steps_after: int) -> None:
-        """`steps_after` are those of later epochs, which the time left includes."""
-        self._title, self._steps, self._steps_after = title, steps, steps_after
-        self._start = self._shown = time.perf_counter()
-        self._done = self._samples = 0
-        self.waited_s = 0.0
-        console = Console(stderr=True)
-        self._bar: Progress | None = None
-        if console.is_interactive:
-            columns = TextColumn(title), BarColumn(bar_width=None), TextColumn("{task.description}")
-            self._bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
-            self._task = self._bar.add_task("", total=steps)
+class Progress(Callback):
+    def __init__(self) -> None:
+        self._console = Console(stderr=True)
+        self._bar: progress.Progress | None = None
+        self._losses: Readings[None] = Readings()
+        self._loss = ""
 
     def __enter__(self) -> Self:
-        if self._bar:
-            self._bar.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._bar:
             self._bar.stop()
+        self._bar = None
 
-    def advance(self, samples: int, waited_s: float, loss: Callable[[], float]) -> None:
-        """`loss` is called only to draw, because reading it makes the host wait for the device."""
-        self._done, self._samples, self.waited_s = (
-            self._done + 1,
-            self._samples + samples,
-            self.waited_s + waited_s,
-        )
-        now = time.perf_counter()
+    def on_epoch_begin(self, run: Run) -> None:
+        self._title = f"epoch {run.epoch}/{run.epochs}"
+        self._began = self._shown = self._stepped = perf_counter()
+        self._before = run.step, run.samples, run.wait_s
+        if self._console.is_interactive:
+            columns = (
+                progress.TextColumn(self._title),
+                progress.BarColumn(None),
+                progress.TextColumn("{task.description}"),
+            )
+            self._bar = progress.Progress(*columns, console=self._console, auto_refresh=False, transient=True)
+            self._task = self._bar.add_task("", total=run.epoch_steps)
+            self._bar.start()
+
+    def on_step_end(self, run: Run) -> None:
+        self._stepped = now = perf_counter()
         if now - self._shown < (_REDRAW_S if self._bar else _PLAIN_LINE_S):
             return
-        self._shown, elapsed = now, now - self._start
-        text = f"{self._done}/{self._steps or '?'}  loss {loss():.3f}  {self.pace()}"
-        if self._steps:
-            left_s = elapsed / self._done * (self._steps - self._done + self._steps_after)
-            text += f"  ETA {timedelta(seconds=round(left_s))}"
+        self._shown = now
+        self._losses.add(run.loss, None)
+        for loss, _ in self._losses.arrived():
+            self._loss = f"  loss {loss:.3f}"
+        text = f"{run.epoch_step}/{run.epoch_steps or '?'}{self._loss}  {self._pace_of(run)}"
+        if run.epoch_steps:
+            left = max(0, (run.epochs - run.epoch + 1) * run.epoch_steps - run.epoch_step)
+            text += f"  ETA {timedelta(seconds=round((now - self._began) / (run.step - self._before[0]) * left))}"
         if self._bar:
-            self._bar.update(self._task, completed=self._done, description=text, refresh=True)
+            self._bar.update(self._task, completed=run.epoch_step, description=text, refresh=True)
         else:
             print(f"{self._title}  {text}", file=sys.stderr, flush=True)
 
-    def pace(self) -> str:
-        elapsed = time.perf_counter() - self._start
-        return f"{self._samples / elapsed:,.0f} img/s  data wait {self.waited_s / elapsed:.0%}"
+    def _pace_of(self, run: Run) -> str:
+        step, samples, wait_s = self._before
+        if run.step == step:
+            return ""
+        elapsed = self._stepped - self._began
+        waiting = min(1, (run.wait_s - wait_s) / elapsed)
+        return f"{(run.samples - samples) / elapsed:,.0f} samples/s  data wait {waiting:.0%}"
+
+    def on_epoch_end(self, run: Run) -> None:
+        self.__exit__()
+        shown = (
+            f"{name.removeprefix('train_').replace('val_', 'val ')} {float(value):.4f}"
+            for name, value in run.metrics.items()
+            if name != "epoch" and isinstance(value, Real)
+        )
+        print(self._title, *shown, self._pace_of(run), sep="  ", flush=True)

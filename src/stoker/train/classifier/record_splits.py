@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,14 @@ from stoker.data.recipe import Recipe
 from stoker.data.sources import RecordStream, Reiterable
 from stoker.errors import DataError, UsageError
 from stoker.formats.framing import Rules
+from stoker.host.sagemaker import job_root
 from stoker.sources.opening import find, open_split, splits_of
 from stoker.sources.records.finding import Options
 from stoker.sources.records.parsing import Parse, label_among
 from stoker.sources.records.pipe import Pipe, open_channel
 from stoker.sources.records.sources import StreamedRecords, numbered_classes
-from stoker.train.settings import Settings
-from stoker.train.splits import HELD_OUT, Splits, hold_out
+from stoker.train.classifier.settings import Settings
+from stoker.train.classifier.splits import HELD_OUT, Splits, hold_out
 
 PIPE = "pipe:"
 _LOOKED_AT, _LOOKED_AT_BYTES = 2000, 64 << 20
@@ -93,7 +93,7 @@ def _with_source(data: Dataset, stream: RecordStream) -> Dataset:
 
 
 def _pipe(location: str, settings: Settings, options: Options) -> Dataset:
-    root = Path(settings.root or os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml")).absolute()
+    root = job_root(settings.root)
     channel = Pipe(location.removeprefix(PIPE), options.format, root / "pipe_state", root / "input/data", Rules())
     return open_channel(channel, root / "input/config").map(Parse(options.schema, options.decoding))
 

@@ -16,6 +16,7 @@ class Preprocessing:
     mean: list[float]
     std: list[float]
     fields: list[str] | None = None  # of numeric records, which take the place of an image
+    dtypes: dict[str, str] | None = None  # of records' fields of bytes
 
     def resized_to(self, side: int) -> "Preprocessing":
         resize = self.resize and round(side * self.resize / min(self.size))

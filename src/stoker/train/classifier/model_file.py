@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from stoker.errors import DataError, UsageError
-from stoker.host.atomic import replacing
-from stoker.train.features import Features
-from stoker.train.models import Architecture, build, check_name
-from stoker.train.preprocessing import Preprocessing, operators
-from stoker.train.weights import read_weights
+from stoker.train import checkpoint
+from stoker.train.classifier.features import Features
+from stoker.train.classifier.models import Architecture, build, check_name
+from stoker.train.classifier.preprocessing import Preprocessing, operators
+from stoker.train.classifier.weights import read_weights
 
 FORMAT, VERSION = "stoker-model", 1
 
@@ -41,8 +41,7 @@ def save_model(
         "classes": classes,
         "preprocessing": asdict(preprocessing),
     }
-    with replacing(path) as file:
-        torch.save(content, file)
+    checkpoint.save(path, content)
 
 
 def described_in(content: Mapping[str, Any], path: Path) -> tuple[Architecture, Preprocessing] | None:
@@ -66,20 +65,39 @@ def load_model(run: str | os.PathLike[str], *, model: nn.Module | None = None) -
     The result has `.model`, `.classes`, `.preprocessing` (operators for `Dataset.map`) and `.mode` (for
     `stoker.open`). A file never chooses code to run, so a `module:callable` model is passed in as `model`.
     """
-    path = Path(run)
+    return read_model(Path(run)).loaded(model)
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    path: Path
+    content: Mapping[str, Any]
+    architecture: Architecture
+    preprocessing: Preprocessing
+
+    def loaded(self, model: nn.Module | None) -> TrainedModel:
+        architecture, preprocessing = self.architecture, self.preprocessing
+        if model is None:
+            if architecture.is_users:
+                raise UsageError(
+                    f"{self.path} was trained from {architecture.name}. Make that model and pass it as model=."
+                )
+            check_name(architecture.name)
+            model = build(architecture)
+        if reason := checkpoint.model_difference(self.content["state_dict"], model.state_dict()):
+            raise UsageError(
+                f"{self.path} was trained from another model: {reason}. Use {architecture.name} as it was."
+            )
+        model.load_state_dict(self.content["state_dict"])
+        if preprocessing.fields:
+            steps: list[Any] = [Features(preprocessing.fields, preprocessing.mean, preprocessing.std)]
+        else:
+            steps = operators(preprocessing.steps(to_rgb=architecture.channels == 3))
+        return TrainedModel(model.eval(), self.content["classes"], steps, "L" if architecture.channels == 1 else "RGB")
+
+
+def read_model(path: Path) -> StoredModel:
     content = read_weights(path)
-    described = described_in(content, path)
-    if described is None:
-        raise DataError(f"{path} was not saved by stoker train. Load it with torch.load.")
-    architecture, preprocessing = described
-    if model is None:
-        if architecture.is_users:
-            raise UsageError(f"{path} was trained from {architecture.name}. Make that model and pass it as model=.")
-        check_name(architecture.name)
-        model = build(architecture)
-    model.load_state_dict(content["state_dict"])
-    if preprocessing.fields:
-        steps: list[Any] = [Features(preprocessing.fields, preprocessing.mean, preprocessing.std)]
-    else:
-        steps = operators(preprocessing.steps(to_rgb=architecture.channels == 3))
-    return TrainedModel(model.eval(), content["classes"], steps, "L" if architecture.channels == 1 else "RGB")
+    if (described := described_in(content, path)) is None:
+        raise DataError(f"{path} is not a model.pt of stoker train. Give that, or load this with torch.load.")
+    return StoredModel(path, content, *described)

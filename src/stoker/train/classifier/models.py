@@ -153,10 +153,6 @@ def head_of(model: nn.Module, wanted: Architecture) -> str | None:
     return ran[-1] if ran else None
 
 
-def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules())
-
-
 def misfit(model: nn.Module, wanted: Architecture) -> str | None:
     """Why the model cannot turn such images into one score for each class, if it cannot."""
     images = torch.linspace(-1, 1, 2 * wanted.channels * math.prod(wanted.size)).view(2, wanted.channels, *wanted.size)

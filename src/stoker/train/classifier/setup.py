@@ -1,6 +1,7 @@
 """From settings and a look at the data to everything that a run needs, with each default filled in."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,22 +9,24 @@ import numpy as np
 import torch
 from torch import nn
 
-from stoker.data.dataset import Dataset
-from stoker.data.tensors import usable_device
+from stoker.data.dataset import Dataset, concat
 from stoker.errors import UsageError
 from stoker.formats.image import Decoding
+from stoker.sources.collection import split_named
 from stoker.sources.opening import find
 from stoker.sources.records.finding import Options
 from stoker.sources.records.parsing import schema_of
-from stoker.train import models, weights
-from stoker.train.features import features_of
-from stoker.train.model_file import described_in
-from stoker.train.models import Architecture
-from stoker.train.preprocessing import Call, Preprocessing
-from stoker.train.record_splits import PIPE, record_splits
-from stoker.train.settings import Settings
-from stoker.train.splits import Splits, choose_splits, sources_of
-from stoker.train.survey import Survey, survey
+from stoker.train.classifier import models, weights
+from stoker.train.classifier.features import features_of
+from stoker.train.classifier.model_file import described_in
+from stoker.train.classifier.models import Architecture
+from stoker.train.classifier.preprocessing import Call, Preprocessing
+from stoker.train.classifier.record_splits import PIPE, record_splits
+from stoker.train.classifier.settings import Settings
+from stoker.train.classifier.splits import Splits, choose_splits, hold_out, sources_of
+from stoker.train.classifier.survey import Survey, survey
+from stoker.train.identity import is_test_split
+from stoker.train.trainer import check_exchange, has_batch_norm
 from stoker.vision.passes import Form
 
 _SMALL_SIDE, _PHOTO_SIDE = 64, 224
@@ -44,11 +47,20 @@ class Setup:
     val_steps: list[Call]
     device: torch.device
 
+    def with_statistics(self, mean: list[float], std: list[float]) -> "Setup":
+        if len(mean) != len(self.preprocessing.mean):  # other data, which is refused once the models are compared
+            return self
+        train, val = (
+            [*steps[:-1], ("Normalize", {"mean": mean, "std": std})] if steps else []
+            for steps in (self.train_steps, self.val_steps)
+        )
+        return replace(
+            self, preprocessing=replace(self.preprocessing, mean=mean, std=std), train_steps=train, val_steps=val
+        )
 
-def prepare(settings: Settings) -> Setup:
-    device = usable_device(settings.device or _best_device())
-    if device.type == "meta":
-        raise UsageError("The meta device holds no values, so nothing can be trained on it. Choose another.")
+
+def prepare(settings: Settings, device: torch.device) -> Setup:
+    check_exchange(settings.sync, settings.sparsity)
     if settings.momentum is not None and settings.optimizer != "sgd":
         raise UsageError(f"--momentum is for sgd, and the optimizer is {settings.optimizer}. Add --optimizer sgd.")
     if settings.pretrained and settings.weights:
@@ -98,15 +110,32 @@ def prepare(settings: Settings) -> Setup:
     settings = _with_defaults(replace(settings, model=name), seen, preprocessing, _count(splits), fine_tuning)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(f"{name} has no parameters that require a gradient. Unfreeze some.")
-    if settings.batch_size == 1 and models.has_batch_norm(model):
+    if settings.batch_size == 1 and has_batch_norm(model):
         raise UsageError(f"{name} has batch norm, which cannot learn from one image at a time. Raise --batch-size.")
     assert settings.augment is not None
     train_steps = _steps(splits.train, preprocessing, channels, settings.augment)
-    val_steps = _steps(splits.val, preprocessing, channels, "none")
+    val_steps = _steps(
+        concat([splits.val, splits.test]) if splits.test and splits.look is None else splits.val,
+        preprocessing,
+        channels,
+        "none",
+    )
     return Setup(settings, splits, seen, architecture, model, preprocessing, train_steps, val_steps, device)
 
 
 def _splits(settings: Settings, decoding: Decoding) -> Splits:
+    splits = _found_splits(settings, decoding)
+    named = [split_named(os.path.basename(each.removeprefix(PIPE).rstrip(os.sep))) for each in settings.val]
+    if not (settings.patience or settings.keep_best) or not ("test" in named or is_test_split(splits.val)):
+        return splits
+    if splits.train._recipe.is_stream:
+        raise UsageError("--patience and --keep-best would select on the test split. Give validation data as --val.")
+    held = hold_out(splits.train, splits.classes, settings.data[0])
+    origin = "held out of the training data, as the test split must not select the model"
+    return replace(held, val_origin=origin, look=splits.look, test=splits.val)
+
+
+def _found_splits(settings: Settings, decoding: Decoding) -> Splits:
     options = Options(settings.format, schema=schema_of(settings.dtypes, None, None), decoding=decoding)
     found = [] if any(each.startswith(PIPE) for each in settings.data) else find(settings.data, options)
     if not found or any(collection.is_records for collection in found):
@@ -132,7 +161,9 @@ def _for_numbers(settings: Settings, splits: Splits, device: torch.device) -> Se
     size = sum(np.size(value) for value in splits.look[0].values())
     features = features_of(list(splits.look.shuffle().take(max(16, min(_MOST_LOOKED_AT, _MOST_VALUES // size)))))
     shape = 1, len(features.mean)
-    preprocessing = Preprocessing(shape, None, "none", features.mean.tolist(), features.std.tolist(), features.fields)
+    preprocessing = Preprocessing(
+        shape, None, "none", features.mean.tolist(), features.std.tolist(), features.fields, settings.dtypes
+    )
     architecture = Architecture(name, len(splits.classes), 1, shape)
     model = models.build(architecture)
     for parameter in model.parameters():  # the loss is convex, so a random start would only have to be undone
@@ -141,10 +172,6 @@ def _for_numbers(settings: Settings, splits: Splits, device: torch.device) -> Se
     lr = settings.lr if settings.lr is not None or settings.optimizer == "sgd" else _LINEAR_LR
     settings = _with_defaults(replace(settings, model=name, lr=lr), seen, preprocessing, _count(splits), False)
     return Setup(settings, splits, seen, architecture, model, preprocessing, [], [], device)
-
-
-def _best_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def _channels(name: str, asked: int | None, seen: Survey) -> int:

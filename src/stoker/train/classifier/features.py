@@ -16,6 +16,8 @@ class Features:
         self.fields, self.mean, self.std = list(fields), np.array(mean, np.float64), np.array(std, np.float64)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if lacking := [name for name in self.fields if name not in batch]:
+            raise DataError(f"the model needs the field {lacking[0]!r}, and the records have only {list(batch)}.")
         joined = np.concatenate([np.reshape(batch[name], (len(batch[name]), -1)) for name in self.fields], axis=1)
         if joined.shape[1] != len(self.mean):
             raise DataError(

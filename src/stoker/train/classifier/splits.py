@@ -26,6 +26,7 @@ class Splits:
     classes: list[str]
     val_origin: str  # completes "N samples: ..."
     look: Dataset | None = None  # for records: some of the training samples, which can be indexed
+    test: Dataset | None = None  # set aside for the end, since validation selects
 
 
 def choose_splits(found: list[Collection], val: list[str], decoding: Decoding) -> Splits:

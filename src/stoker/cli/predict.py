@@ -1,0 +1,35 @@
+"""`stoker predict`."""
+
+import json
+import sys
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from stoker.cli.trained import AsJson, BatchSize, Device, OwnModel, RunFolder
+
+
+def predict(
+    run: RunFolder,
+    files: Annotated[list[str], Argument(metavar="FILES...", help="Images, folders, patterns or files of records.")],
+    top: Annotated[int, Option(min=1, help="How many classes to give for each.")] = 1,
+    model: OwnModel = None,
+    device: Device = None,
+    batch_size: BatchSize = 64,
+    as_json: AsJson = False,
+) -> None:
+    """Print each file with its class and that class's probability, separated by tabs, or as a line of JSON."""
+    from stoker.report.terminal import visible
+    from stoker.train.classifier.using import Classifier
+
+    unreadable = False
+    for name, found in Classifier(run, model, device, batch_size).predict(files, top):
+        if isinstance(found, str):
+            unreadable = True
+            print(visible(f"error: {found}"), file=sys.stderr)
+        elif as_json:
+            ranked = [{"class": label, "probability": round(share, 6)} for label, share in found]
+            print(json.dumps({"file": name, **ranked[0], **({"top": ranked} if top > 1 else {})}))
+        else:
+            print(visible(name), *(f"{visible(label)}\t{share:.4f}" for label, share in found), sep="\t")
+    raise Exit(int(unreadable))

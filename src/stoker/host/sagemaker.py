@@ -1,0 +1,106 @@
+"""The contract of a SageMaker training container: its files under one root, and the toolkit's variables."""
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import DataError
+
+_FAILURE_CHARACTERS = 1024  # the service shows no more
+
+
+def job_root(given: Path | None = None) -> Path:
+    by_toolkit = os.path.dirname(os.environ.get("SM_INPUT_DIR", ""))
+    return Path(given or os.environ.get("SAGEMAKER_BASE_DIR") or by_toolkit or "/opt/ml").absolute()
+
+
+@dataclass(frozen=True)
+class Channel:
+    name: str
+    folder: Path
+    is_pipe: bool
+    is_sharded: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    root: Path
+
+    @staticmethod
+    def find(root: Path | None) -> "Job | None":
+        job = Job(job_root(root))
+        return job if (job.root / "input/config").is_dir() or _channel_variables() else None
+
+    def _config(self, file: str, variable: str) -> dict[str, Any]:
+        path = self.root / "input/config" / file
+        try:
+            content = json.loads(path.read_bytes() if path.exists() else os.environ.get(variable, "{}"))
+        except (OSError, ValueError) as error:
+            raise DataError(f"Cannot read {path}: {error}. It must hold one JSON object.") from error
+        if not isinstance(content, dict):
+            raise DataError(f"{path} holds a {type(content).__name__}. It must hold one JSON object.")
+        return content
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """The SDK encodes each value as JSON; a direct call of the API does not."""
+        given = self._config("hyperparameters.json", "SM_HPS")
+        return {
+            name: _decoded(value) for name, value in given.items() if not name.startswith(("sagemaker_", "_tuning_"))
+        }
+
+    def channels(self) -> dict[str, Channel]:
+        folders, data = _channel_variables(), self.root / "input/data"
+        config = self._config("inputdataconfig.json", "SM_INPUT_DATA_CONFIG")
+        present = [path.name for path in data.glob("*") if path.is_dir()]
+        channels = {}
+        for name in sorted(config or folders or present):
+            how = config[name] if isinstance(config.get(name), dict) else {}
+            is_pipe = str(how.get("TrainingInputMode")).lower() == "pipe"
+            folder = folders.get(name.lower(), data / name)
+            channels[name] = Channel(name, folder, is_pipe, how.get("S3DistributionType") == "ShardedByS3Key")
+        return channels
+
+    def hosts(self) -> tuple[list[str], int, str | None]:
+        """All of them, the place of this one, and the network interface between them."""
+        config = self._config("resourceconfig.json", "SM_RESOURCE_CONFIG")
+        hosts, own = sorted(config.get("hosts") or ["algo-1"]), config.get("current_host")
+        if len(hosts) > 1 and own not in hosts:
+            raise DataError(f"resourceconfig.json has the current_host {own!r}, which is not among {hosts}. Mend it.")
+        return hosts, hosts.index(own) if own in hosts else 0, config.get("network_interface_name")
+
+    @property
+    def model_dir(self) -> Path:
+        return Path(os.environ.get("SM_MODEL_DIR") or self.root / "model")
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(os.environ.get("SM_OUTPUT_DATA_DIR") or self.root / "output/data")
+
+    @property
+    def checkpoint_dir(self) -> Path | None:
+        """It exists only if the job keeps checkpoints."""
+        return path if (path := self.root / "checkpoints").is_dir() else None
+
+    def fail(self, reason: str) -> None:
+        """The first reason stands, as later ones are mostly its consequences."""
+        path = Path(os.environ.get("SM_OUTPUT_DIR") or self.root / "output", "failure")
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("x", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(reason[:_FAILURE_CHARACTERS])
+
+
+def _channel_variables() -> dict[str, Path]:
+    prefix = "SM_CHANNEL_"
+    return {
+        name.removeprefix(prefix).lower(): Path(path) for name, path in os.environ.items() if name.startswith(prefix)
+    }
+
+
+def _decoded(value: Any) -> Any:
+    with contextlib.suppress(ValueError, TypeError):
+        return json.loads(value)
+    return value

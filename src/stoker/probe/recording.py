@@ -1,0 +1,32 @@
+"""The probe and the monitor together, around a block of code in this process."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from stoker.probe import session
+from stoker.probe.orders import Orders, environment_for
+from stoker.probe.system import Monitor
+
+
+@contextlib.contextmanager
+def recording(folder: Path, began: float, command: list[str]) -> Iterator[None]:
+    """Run the probe in this process, and in those that it starts meanwhile."""
+    orders = Orders(str(folder.absolute()), began)
+    monitor = Monitor(orders, command)
+    monitor.watch(os.getpid())
+    added = environment_for(orders, os.environ)
+    before = {name: os.environ.get(name) for name in added}
+    os.environ.update(added)
+    session.start(orders)
+    try:
+        yield
+    finally:
+        session.stop()
+        monitor.finish(code=None)
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

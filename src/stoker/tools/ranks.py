@@ -1,0 +1,53 @@
+"""Starting this command again as several ranks, with the variables that `torchrun` would set."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+
+from stoker.tools.launch import die_with_parent
+
+_GRACE_S = 10.0  # once a rank has failed, for the others to notice and to say so
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def launch(here: int, machine: int, machines: int, shared: Mapping[str, str]) -> int:
+    """`here` ranks on each machine. Returns the exit code of the first to fail, or 0."""
+    sizes = {"WORLD_SIZE": str(here * machines), "LOCAL_WORLD_SIZE": str(here)}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "stoker", *sys.argv[1:]],
+            env={**os.environ, **shared, **sizes, "RANK": str(machine * here + local), "LOCAL_RANK": str(local)},
+            preexec_fn=die_with_parent(),
+        )
+        for local in range(here)
+    ]
+
+    def pass_on(number: int, _: object) -> None:
+        for rank in ranks:
+            rank.send_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, pass_on)
+    code, deadline = 0, None
+    while None in (codes := [rank.poll() for rank in ranks]):
+        if not code and (code := next(filter(None, codes), 0)) not in (0, 128 + signal.SIGINT, 128 + signal.SIGTERM):
+            deadline = time.monotonic() + _GRACE_S
+        for rank in ranks if deadline is not None and time.monotonic() > deadline else ():
+            rank.kill()
+        time.sleep(0.05)
+    code = code or next(filter(None, codes), 0)
+    if code < 0:
+        print(
+            f"error: rank {machine * here + codes.index(code)} was ended by {signal.Signals(-code).name}.",
+            file=sys.stderr,
+        )
+    return code if code >= 0 else 128 - code

@@ -1,0 +1,71 @@
+"""From whatever an iterable yields to a model's inputs and a loss's targets."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from stoker.data.tree import leaves, map_leaves
+from stoker.errors import UsageError
+
+Unpack = Callable[[Any], tuple[Any, Any]]
+_TARGETS, _INPUTS = ("label", "labels", "target", "targets", "y"), ("image", "features", "x")
+
+
+class Batch(NamedTuple):
+    whole: Any
+    inputs: Any
+    targets: Any
+    size: int
+    names: Callable[[], list[str]] | None
+
+    def through(self, model: Callable[..., Any]) -> Any:
+        if isinstance(self.inputs, Mapping):
+            return model(**self.inputs)
+        return model(*self.inputs) if type(self.inputs) is tuple else model(self.inputs)
+
+
+def usual_unpack(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping) and (target := next((key for key in _TARGETS if key in batch), None)):
+        rest = {key: value for key, value in batch.items() if key != target}
+        only = next((key for key in _INPUTS if key in rest), next(iter(rest)) if len(rest) == 1 else None)
+        return rest if only is None else rest[only], batch[target]
+    if isinstance(batch, tuple | list) and len(batch) > 1:
+        return batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
+    what = f"a dict of {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+    raise UsageError(
+        f"A batch is {what}, which does not say what the inputs and targets are. Yield (inputs, targets) or a dict "
+        'with a "label", or pass unpack=lambda batch: (inputs, targets).'
+    )
+
+
+def prepared(given: Any, device: torch.device, unpack: Unpack, names: Callable[[], list[str]] | None) -> Batch:
+    def placed(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+        if isinstance(leaf, torch.Tensor) and leaf.device != device:
+            return leaf.to(device, non_blocking=device.type == "cuda")
+        return leaf
+
+    whole = map_leaves(placed, dict(given) if isinstance(given, Mapping) else given)
+    inputs, targets = unpack(whole)
+    return Batch(whole, inputs, targets, _size(inputs if targets is None else targets), names)
+
+
+def _size(values: Any) -> int:
+    if isinstance(values, list):
+        return len(values)
+    return next((len(leaf) for leaf in leaves(values) if isinstance(leaf, torch.Tensor) and leaf.ndim), 1)
+
+
+def classifies(outputs: Any, targets: Any) -> bool:
+    """Whether these are a score for each class, and one class number for each sample."""
+    return (
+        isinstance(outputs, torch.Tensor)
+        and isinstance(targets, torch.Tensor)
+        and outputs.ndim == 2
+        and outputs.shape[1] > 1
+        and targets.shape == outputs.shape[:1]
+        and targets.dtype == torch.int64
+    )

@@ -1,0 +1,1 @@
+"""The classifier behind `stoker train`: its defaults, data, models and saved form."""

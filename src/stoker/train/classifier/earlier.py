@@ -1,0 +1,41 @@
+"""What a resumed `stoker train` takes from its checkpoint, and what it may change."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import UsageError
+from stoker.train.classifier.settings import Settings
+
+_FIXED = (
+    "model",
+    "image_size",
+    "channels",
+    "augment",
+    "optimizer",
+    "momentum",
+    "weight_decay",
+    "schedule",
+    "seed",
+    "dtypes",
+    "classes",
+    "sync",
+)
+_OF_THIS_START = "out", "resume", "device", "workers", "root"
+
+
+def resumed_settings(given: dict[str, Any], saved: dict[str, Any], path: Path) -> Settings:
+    """What is not given again stays as it was."""
+    if "data" not in saved:
+        raise UsageError(f"{path} was saved by a script's own Trainer. Resume it with that script.")
+    for name in _FIXED:
+        if given.get(name, saved[name]) != saved[name]:
+            flag = f"--{name.removesuffix('s') if name == 'dtypes' else name}".replace("_", "-")
+            was = "left out" if saved[name] in (None, {}) else saved[name]
+            raise UsageError(
+                f"Cannot resume from {path}: {flag} was {was}, and now is {given[name]}. "
+                "Leave it out, or start a new run."
+            )
+    kept = {each.name: saved[each.name] for each in fields(Settings) if each.name in saved.keys() - _OF_THIS_START}
+    weights: dict[str, Any] = {"weights": Path(kept["weights"])} if kept.get("weights") else {}
+    return Settings(**kept | weights | given)

@@ -1,0 +1,195 @@
+"""`stoker train` from start to end: prepare, say what was chosen, train and save."""
+
+import contextlib
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from stoker.data.dataset import Dataset
+from stoker.data.loader import Loader, times_of
+from stoker.errors import DataError, SampleError, StorageError, UsageError
+from stoker.host.atomic import write_json
+from stoker.host.cores import available_cores
+from stoker.host.launcher import local_rank, ranks_on_host
+from stoker.record import run_folder
+from stoker.train import checkpoint
+from stoker.train.callback import Callback, Run
+from stoker.train.classifier.earlier import resumed_settings
+from stoker.train.classifier.features import Features
+from stoker.train.classifier.introduction import introduce
+from stoker.train.classifier.model_file import save_model
+from stoker.train.classifier.optimizers import Schedule, make_optimizer
+from stoker.train.classifier.preprocessing import Call, operators
+from stoker.train.classifier.record_splits import CheckedLabels
+from stoker.train.classifier.settings import Placement, Settings
+from stoker.train.classifier.setup import Setup, prepare
+from stoker.train.group import Group, device_for, naming_lost_ranks
+from stoker.train.selection import BestCheckpoint, EarlyStopping
+from stoker.train.trainer import Trainer
+
+_BUFFER_VALUES = 1 << 26
+
+
+class ModelFile(Callback):
+    """Saves `model.pt` after each epoch, and at the end, by when the best weights may have been put back."""
+
+    def __init__(self, setup: Setup, folders: list[Path]) -> None:
+        self._setup, self._folders = setup, folders
+
+    def on_epoch_end(self, run: Run) -> None:
+        self._save(run, self._folders[:1])
+
+    def on_run_end(self, run: Run) -> None:
+        self._save(run, self._folders)
+
+    def _save(self, run: Run, folders: list[Path]) -> None:
+        setup = self._setup
+        for folder in folders if run.rank == 0 else ():
+            save_model(folder / "model.pt", run.model, setup.architecture, setup.splits.classes, setup.preprocessing)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A stream need not begin with the same records again, so what was measured on them is kept."""
+        return {"mean": self._setup.preprocessing.mean, "std": self._setup.preprocessing.std}
+
+
+class MetricLines(Callback):
+    def on_epoch_end(self, run: Run) -> None:
+        if run.rank == 0:
+            _print_metrics(run.metrics)
+
+
+def _print_metrics(metrics: dict[str, Any]) -> None:
+    """Never with an exponent, which the usual expression, [0-9.]+, would cut off."""
+    print(*(f"{name}={value:{'d' if name == 'epoch' else '.6f'}};" for name, value in metrics.items()), flush=True)
+
+
+def train(given: dict[str, Any], placement: Placement, began: float) -> None:
+    """`given` are the settings that were stated. `began` is the Unix time from which start-up counts."""
+    # PyTorch counts the host's cores, and crawls in a container that has fewer.
+    torch.set_num_threads(min(torch.get_num_threads(), available_cores()))
+    device = device_for(given.get("device"))
+    try:
+        with naming_lost_ranks():
+            group = Group.join(device)
+            setup = _agreed_setup(given, placement, device, group)
+            folder = setup.settings.out or group.on_first(lambda: run_folder.reserve(setup.settings.data[0]))
+            _fit(setup, folder, placement, group, began)
+    except torch.cuda.OutOfMemoryError as error:
+        raise UsageError(
+            f"{device} ran out of memory. Lower --batch-size or --image-size; --accumulate makes up for the first."
+        ) from error
+
+
+def _agreed_setup(given: dict[str, Any], placement: Placement, device: torch.device, group: Group) -> Setup:
+    settings, statistics = Settings(**given), None
+    if (out := settings.out) is not None and not settings.resume:
+        group.on_first(lambda: run_folder.check_free(out))
+    elif out is not None and (
+        state := checkpoint.read(path := (placement.checkpoint_dir or out) / checkpoint.NAME, group)
+    ):
+        settings, statistics = resumed_settings(given, state["settings"], path), state["callbacks"].get("ModelFile")
+        del state
+    if not settings.data:
+        raise UsageError(f"{out} has no checkpoint to resume from. Check --out, or give DATA to begin there.")
+    setup = prepare(settings, device)
+    # Machines may hold different shares of the data, and must still build one model.
+    own = setup.architecture, setup.splits.classes, setup.settings, setup.preprocessing
+    architecture, classes, first, preprocessing = group.on_first(lambda: own)
+    if group.any((architecture, classes) != own[:2]):
+        raise DataError(
+            "The ranks found different classes or image sizes in their data. Give each machine some of every "
+            "class, and set --image-size or --classes."
+        )
+    setup = replace(setup, settings=replace(setup.settings, batch_size=first.batch_size))
+    return setup.with_statistics(**statistics or {"mean": preprocessing.mean, "std": preprocessing.std})
+
+
+def _loader(setup: Setup, data: Dataset, steps: list[Call], pad: bool, sharded: bool) -> Loader:
+    settings = setup.settings
+    assert settings.batch_size is not None
+    look, numbers = setup.splits.look, setup.preprocessing
+    # The first use ever of a kernel compiles it. That is start-up, and must not pass for slow data.
+    with contextlib.suppress(SampleError):
+        list(Loader((look or data).map(*operators(steps)).take(2).batch(2), workers=0, world_size=1))
+    batches = data.map(*operators(steps)).batch(settings.batch_size)
+    if numbers.fields:
+        batches = batches.map(Features(numbers.fields, numbers.mean, numbers.std), threadsafe=True)
+    if look is not None:
+        batches = batches.map(CheckedLabels(len(setup.splits.classes)), threadsafe=True)
+    share: dict[str, Any] = {"rank": local_rank(), "world_size": ranks_on_host()} if sharded else {}
+    workers: Any = "auto" if settings.workers is None else settings.workers
+    return Loader(
+        batches, seed=settings.seed, workers=workers, device=setup.device, on_error=settings.on_error, pad=pad, **share
+    )
+
+
+def _buffer(setup: Setup) -> int:
+    """For streams, whose encoded records it holds."""
+    size = math.prod(setup.survey.size or [setup.survey.short_side] * 2)
+    return max(100, min(10_000, _BUFFER_VALUES // size))
+
+
+def _trainer(setup: Setup, folder: Path, placement: Placement, steps: int | None) -> Trainer:
+    settings, splits = setup.settings, setup.splits
+    model = setup.model.to(setup.device)
+    if not setup.architecture.is_users:  # faster convolutions; a user's model may rely on `view`
+        model.to(memory_format=torch.channels_last)
+    optimizer = make_optimizer(model, settings)
+    callbacks: list[Callback] = [EarlyStopping(settings.patience)] if settings.patience else []
+    callbacks += [BestCheckpoint(restore=True)] if settings.keep_best else []
+    callbacks += [ModelFile(setup, [folder, *filter(None, [placement.model_dir])])]
+    callbacks += [MetricLines()] if placement.metric_lines else []
+    same = "precision", "accumulate", "clip", "compile", "sync", "sparsity", "checkpoint_every", "summaries"
+    trainer = Trainer(
+        model,
+        cross_entropy,
+        optimizer,
+        Schedule(optimizer, settings.schedule, steps or 1, settings.epochs),
+        schedule_per="step" if steps else "epoch",  # a stream's steps are not known beforehand
+        callbacks=callbacks,
+        out=folder,
+        checkpoint_dir=placement.checkpoint_dir,
+        device=setup.device,
+        **{name: getattr(settings, name) for name in same},
+    )
+    sizes = {"train_samples": splits.train, "val_samples": splits.val}
+    trainer._settings = settings.plain()
+    trainer._about = {name: len(data) for name, data in sizes.items() if not data._recipe.is_stream} | {
+        "validation": splits.val_origin,
+        "train_steps": setup.train_steps,
+        "val_steps": setup.val_steps,
+    }
+    return trainer
+
+
+def _fit(setup: Setup, folder: Path, placement: Placement, group: Group, began: float) -> None:
+    settings, splits = setup.settings, setup.splits
+    if group.rank == 0:
+        introduce(setup, folder, group.size)
+    else:  # the weights come from rank 0, and dropout must differ
+        torch.manual_seed((settings.seed + group.rank) % 2**64)
+    own_train, own_val = placement.sharded[0], placement.sharded[bool(settings.val) and splits.test is None]
+    with (
+        _loader(setup, splits.train.shuffle(buffer=_buffer(setup)), setup.train_steps, True, own_train) as training,
+        _loader(setup, splits.val, setup.val_steps, False, own_val) as validation,
+    ):
+        batches = None if splits.train._recipe.is_stream else min(group.everyones(len(training)))
+        trainer = _trainer(setup, folder, placement, batches and math.ceil(batches / settings.accumulate))
+        trainer._began = began
+        trainer.fit(training, validation, epochs=settings.epochs, resume=settings.resume)
+        if skipped := len(times_of(training).skipped) + len(times_of(validation).skipped):
+            print(f"Skipped {skipped} unreadable image(s), each named above.")
+    if splits.test is not None:
+        with _loader(setup, splits.test, setup.val_steps, False, placement.sharded[bool(settings.val)]) as testing:
+            tested = {f"test_{name}": value for name, value in trainer.evaluate(testing).items()}
+        if group.rank == 0:
+            _print_metrics(tested)
+            try:
+                write_json(folder / "metrics.json", json.loads((folder / "metrics.json").read_bytes()) | tested)
+            except OSError as error:
+                raise StorageError(f"Cannot write to {folder}: {error.strerror}. Free some space there.") from error

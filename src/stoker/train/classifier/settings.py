@@ -1,0 +1,57 @@
+"""What a training run is asked to do. None means "choose from the data"."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: list[str] = field(default_factory=list)
+    val: list[str] = field(default_factory=list)
+    format: str | None = None
+    model: str | None = None
+    pretrained: bool = False
+    weights: Path | None = None
+    image_size: int | None = None
+    channels: int | None = None
+    augment: str | None = None
+    epochs: int = 10
+    batch_size: int | None = None
+    optimizer: str = "adam"
+    lr: float | None = None
+    momentum: float | None = None
+    weight_decay: float | None = None
+    schedule: str = "cosine"
+    seed: int = 0
+    device: str | None = None
+    workers: int | None = None
+    on_error: Literal["raise", "skip"] = "raise"
+    out: Path | None = None
+    dtypes: dict[str, str] = field(default_factory=dict)
+    classes: int | None = None
+    root: Path | None = None
+    resume: bool = False
+    precision: Any = "fp32"
+    accumulate: int = 1
+    clip: float | None = None
+    compile: bool = False
+    sync: Any = "plain"
+    sparsity: float | None = None
+    checkpoint_every: float = 600.0
+    patience: int | None = None
+    keep_best: bool = False
+    summaries: bool = True
+
+    def plain(self) -> dict[str, Any]:
+        return {name: str(value) if isinstance(value, Path) else value for name, value in vars(self).items()}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a training job decides, where the command line would leave it to the run folder."""
+
+    model_dir: Path | None = None
+    checkpoint_dir: Path | None = None
+    sharded: tuple[bool, bool] = False, False  # whether each machine has its own training data, and validation data
+    metric_lines: bool = False

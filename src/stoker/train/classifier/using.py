@@ -1,0 +1,150 @@
+"""Using a saved model: measuring it, and classifying files."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from stoker.data.dataset import Dataset
+from stoker.data.loader import Loader, names_in_last_batch
+from stoker.data.piece import Failure
+from stoker.data.skipping import Skipped
+from stoker.errors import DataError, UsageError
+from stoker.formats.image import Decoding
+from stoker.host.cores import available_cores
+from stoker.sources.collection import split_named
+from stoker.sources.folder_layout import holds_images
+from stoker.sources.opening import find, open_split, splits_of
+from stoker.sources.records.finding import Options
+from stoker.sources.records.parsing import schema_of
+from stoker.train.classifier.features import Features
+from stoker.train.classifier.model_file import read_model
+from stoker.train.classifier.models import build
+from stoker.train.group import device_for
+
+Ranking = list[tuple[str, float]]
+
+
+class _Unreadable(Skipped):
+    """However many files are bad, the others still get their results."""
+
+    def add(self, failures: list[Failure], epoch: int, out_of: int) -> None:
+        self.problems |= {failure.sample: failure.problem for failure in failures}
+
+
+class Classifier:
+    def __init__(self, run: Path, own: str | None, device: str | None, batch_size: int) -> None:
+        torch.set_num_threads(min(torch.get_num_threads(), available_cores()))
+        stored = read_model(run)
+        if stored.architecture.is_users != (own is not None) or ":" not in (own or ":"):
+            name = stored.architecture.name
+            remedy = (
+                f"If you trust that code, pass --model {name}."
+                if stored.architecture.is_users
+                else "Leave --model out."
+            )
+            raise UsageError(f"{run} was trained from {name}. {remedy}")
+        self._trained = stored.loaded(build(replace(stored.architecture, name=own)) if own else None)
+        self._device, self._batch_size, self._dtypes = device_for(device), batch_size, stored.preprocessing.dtypes
+        self._trained.model.to(self._device)
+
+    def _options(self, format: str | None = None) -> Options:
+        return Options(format, schema=schema_of(self._dtypes, None, None), decoding=Decoding(self._trained.mode))
+
+    def _batched(self, data: Dataset) -> Dataset:
+        steps = self._trained.preprocessing
+        if isinstance(steps[0], Features):
+            return data.batch(self._batch_size).map(*steps, threadsafe=True)
+        return data.map(*steps).batch(self._batch_size)
+
+    def _scores(self, batch: Any) -> torch.Tensor:
+        inputs = batch["features" if "features" in batch and "image" not in batch else "image"]
+        try:
+            with torch.no_grad():
+                return self._trained.model(inputs).float().cpu()  # type: ignore[no-any-return]
+        except RuntimeError as error:
+            reason = str(error).splitlines()[0].rstrip(".")
+            raise DataError(
+                f"The model cannot take inputs of shape {tuple(inputs.shape[1:])}: {reason}. Check the data."
+            ) from error
+
+    def evaluate(self, locations: list[str], split: str | None) -> dict[str, Any]:
+        found, classes = find(locations, self._options()), self._trained.classes
+        available = splits_of(found)
+        chosen = (split_named(split) or split) if split else available[-1]
+        data = open_split(found, chosen)
+        if data.classes is None and split is None and len(available) > 2:  # a competition's test split has no labels
+            data = open_split(found, chosen := "val")
+        ours = _renumbering(data.classes, classes, locations[0])
+        loss, counts, right = 0.0, np.zeros(len(classes), int), np.zeros(len(classes), int)
+        with Loader(self._batched(data), device=self._device, pad=False, world_size=1) as loader:
+            for batch in loader:
+                if "label" not in batch:
+                    raise DataError(f"{locations[0]} has no labels. Use stoker predict, or a folder for each class.")
+                given = batch["label"].cpu().numpy()
+                if given.ndim != 1 or (given != given.astype(int)).any() or given.min() < 0 or given.max() >= len(ours):
+                    raise DataError(
+                        f"{locations[0]} has labels that are not the model's 0 to {len(ours) - 1}. Check it."
+                    )
+                labels, scores = ours[given.astype(int)], self._scores(batch)
+                if labels.min() < 0:
+                    unknown = (data.classes or [])[int(given[labels.argmin()])]
+                    raise DataError(
+                        f"{locations[0]} has the class {unknown!r}, which the model lacks. Rename or remove it."
+                    )
+                loss += float(cross_entropy(scores, torch.from_numpy(labels), reduction="sum"))
+                np.add.at(counts, labels, 1)
+                np.add.at(right, labels, scores.argmax(1).numpy() == labels)
+        if not (samples := int(counts.sum())):
+            raise DataError(f"{locations[0]} holds no samples. Check the data.")
+        return {
+            "split": chosen if len(available) > 1 else None,
+            "samples": samples,
+            "loss": loss / samples,
+            "accuracy": int(right.sum()) / samples,
+            "classes": [
+                {"class": name, "samples": count, "accuracy": hits / count}
+                for name, count, hits in zip(classes, counts.tolist(), right.tolist(), strict=True)
+                if count
+            ],
+        }
+
+    def predict(self, locations: list[str], top: int) -> Iterator[tuple[str, Ranking | str]]:
+        """Each sample's name, with its likeliest classes or with why it cannot be read."""
+        numeric = isinstance(self._trained.preprocessing[0], Features)
+        as_images = not numeric and all(not Path(each).is_dir() or holds_images(Path(each)) for each in locations)
+        try:
+            found = find(locations, self._options("images" if as_images else None))
+        except DataError:
+            found = find(locations, self._options())
+        for collection in found:
+            for split in collection.splits:
+                yield from self._predicted(open_split([collection], split), top)
+
+    def _predicted(self, data: Dataset, top: int) -> Iterator[tuple[str, Ranking | str]]:
+        with Loader(self._batched(data), device=self._device, pad=False, world_size=1, on_error="skip") as loader:
+            loader._skipped = skipped = _Unreadable(1)
+            for batch in loader:
+                yield from self._ranked(batch, names_in_last_batch(loader)(), top)
+        yield from ((name, f"{name}: {problem}") for name, problem in skipped.problems.items())
+
+    def _ranked(self, batch: Any, names: list[str], top: int) -> Iterator[tuple[str, Ranking]]:
+        classes = self._trained.classes
+        shares, labels = self._scores(batch).softmax(1).topk(min(top, len(classes)))
+        for name, own_shares, own_labels in zip(names, shares.tolist(), labels.tolist(), strict=True):
+            yield name, [(classes[label], share) for label, share in zip(own_labels, own_shares, strict=True)]
+
+
+def _renumbering(theirs: list[str] | None, ours: list[str], location: str) -> Any:
+    """For each label of the data, the model's of the same name, or -1. Bare numbers stand for themselves."""
+    if theirs is None or (all(map(str.isdecimal, theirs)) and not set(theirs) & set(ours)):
+        return np.arange(len(ours))
+    if all(map(str.isdecimal, ours)) and not set(theirs) & set(ours):
+        raise DataError(
+            f"{location} names its classes, such as {theirs[0]!r}, and the model numbers them. Number them."
+        )
+    return np.array([ours.index(name) if name in ours else -1 for name in theirs])

@@ -1,0 +1,80 @@
+"""Noticing a loss that is not finite, and saying which samples it came from."""
+
+import math
+from typing import Any
+
+import torch
+
+from stoker.data.tree import leaves
+from stoker.errors import TrainingError
+from stoker.train.batches import Batch
+from stoker.train.callback import Run
+from stoker.train.group import Group
+from stoker.train.readings import Readings
+
+_MOST_SHOWN = 8
+
+
+class Divergence:
+    def __init__(self, run: Run, group: Group) -> None:
+        self._run, self._group = run, group
+        self._losses: Readings[tuple[int, int, Batch]] = Readings()
+        self._found: dict[str, Any] | None = None
+
+    def watch(self, loss: torch.Tensor, batch: Batch) -> None:
+        self._losses.add(loss, (self._run.step + 1, self._run.epoch, batch))
+
+    def seen(self, wait: bool = False) -> bool:
+        """On this rank. Without `wait`, a GPU's latest steps are not known yet."""
+        for loss, (step, epoch, batch) in self._losses.arrived(wait):
+            if self._found is None and not math.isfinite(loss):
+                self._found = _finding(loss, step, epoch, batch, self._run)
+        return self._found is not None
+
+    def check(self) -> None:
+        """Raises on every rank if the loss or the weights of any are not finite. Every rank must call it."""
+        run = self._run
+        if not self.seen(wait=True):
+            weights = [(name, each) for name, each in run.model.named_parameters() if each.requires_grad]
+            finite = torch.stack([each.detach().isfinite().all() for _, each in weights]).tolist()
+            if not all(finite):
+                self._found = {
+                    "name": "non-finite-weights",
+                    "cause": f"{weights[finite.index(False)][0]} holds NaN or infinity after step {run.step}.",
+                    "fix": "Lower the learning rate (--lr), or clip the gradients (--clip).",
+                    "step": run.step + 1,
+                }
+        if found := [each for each in self._group.everyones(self._found) if each]:
+            run.health.append(first := min(found, key=lambda each: each["step"]))
+            raise TrainingError(f"{first['cause']} {first['fix']}")
+
+
+def _finding(loss: float, step: int, epoch: int, batch: Batch, run: Run) -> dict[str, Any]:
+    names = batch.names() if batch.names else []
+    in_order = len(names) == batch.size  # a step after `batch` may have changed what the rows are
+    rows = names if in_order else [f"row {row}" for row in range(batch.size)]
+    bad = torch.zeros(batch.size, dtype=torch.bool)
+    for leaf in leaves((batch.inputs, batch.targets)):
+        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.shape[:1] == bad.shape:
+            bad |= ~leaf.reshape(batch.size, -1).isfinite().all(1).cpu()
+    suspects = [row for row, is_bad in zip(rows, bad.tolist(), strict=True) if is_bad]
+    where = f"in step {step} (epoch {epoch}{f', rank {run.rank}' if run.world_size > 1 else ''})"
+    if suspects:
+        detail, fix = f"These samples hold NaN or infinity: {_some(suspects)}.", "Repair or remove them."
+    else:
+        detail = f"Its batch held {_some(names) if names else f'{batch.size} samples'}, all of finite values."
+        fix = "Lower the learning rate (--lr), or clip the gradients (--clip)."
+    cause = f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} {where}. {detail}"
+    return {
+        "name": "non-finite-loss",
+        "cause": cause,
+        "fix": fix,
+        "step": step,
+        "samples": names or rows,
+        "suspects": suspects,
+    }
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MOST_SHOWN
+    return ", ".join(names[:_MOST_SHOWN]) + (f" and {more} more" if more > 0 else "")

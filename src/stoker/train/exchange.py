@@ -1,0 +1,231 @@
+"""How ranks share what each has learnt from its batch."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+from stoker.record import live
+
+MODES = "plain", "half", "partial", "topk", "threshold"
+SPARSITY = {"topk": 0.01, "threshold": 0.01}
+_BUCKET_VALUES, _STEPS_IN_A_NOTE = 1 << 21, 50
+
+
+class Exchange:
+    """That of a single process, which has nobody to share with."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.module = model  # what the step calls
+
+    def holding_back(self) -> contextlib.AbstractContextManager[Any]:
+        """Around the passes of a batch that is not its step's last."""
+        return contextlib.nullcontext()
+
+    def after_backward(self, scale: torch.Tensor | None) -> None:
+        """`scale` is that of the loss, under float16."""
+
+    def after_update(self, step: int) -> None:
+        pass
+
+    def agree(self) -> None:
+        """Make the model the same on every rank, before it is evaluated or saved."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What only this rank has."""
+        return {}
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        """Those of all ranks, whose number may have been another."""
+
+
+class _AmongRanks(Exchange):
+    def __init__(self, model: nn.Module, mode: str) -> None:
+        super().__init__(model)
+        self._model, self._mode = model, mode
+        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._parameters = [each for each in model.parameters() if each.requires_grad]
+        self._bytes, self._began, self._ended = 0, math.inf, 0.0
+        self._unnoted: list[tuple[int, int, float]] = []
+        _take_from_first([*model.parameters(), *model.buffers()])
+
+    @contextlib.contextmanager
+    def _sending(self) -> Iterator[None]:
+        self._began = min(self._began, perf_counter())
+        yield
+        self._ended = perf_counter()
+
+    def after_update(self, step: int) -> None:
+        self._unnoted.append((step, self._bytes, round(max(0.0, self._ended - self._began), 6)))
+        self._bytes, self._began = 0, math.inf
+        if len(self._unnoted) == _STEPS_IN_A_NOTE:
+            self._note()
+
+    def _note(self) -> None:
+        whole = sum(each.numel() * each.element_size() for each in self._parameters)
+        live.note("exchange", mode=self._mode, whole_bytes=whole, steps=self._unnoted)
+        self._unnoted = []
+
+    def agree(self) -> None:
+        self._note()
+        _take_from_first(list(self._model.buffers()))
+
+
+def _take_from_first(tensors: Sequence[torch.Tensor]) -> None:
+    for tensor in tensors:
+        shared = tensor.detach().contiguous()
+        dist.broadcast(shared, 0)
+        tensor.detach().copy_(shared)
+
+
+def _buckets(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
+    """In the order of the backward pass. A large tensor goes alone; smaller ones gather until they are as large."""
+    buckets: list[list[nn.Parameter]] = []
+    gathering: list[nn.Parameter] = []
+    for parameter in reversed(parameters):
+        if parameter.numel() > _BUCKET_VALUES:
+            buckets.append([parameter])
+            continue
+        gathering.append(parameter)
+        if sum(each.numel() for each in gathering) > _BUCKET_VALUES:
+            buckets, gathering = [*buckets, gathering], []
+    return [*buckets, gathering] if gathering else buckets
+
+
+class _Dense(_AmongRanks):
+    """DDP with one of PyTorch's hooks, which send each bucket while the backward pass goes on."""
+
+    def __init__(self, model: nn.Module, mode: str, wrapped: DistributedDataParallel | None) -> None:
+        super().__init__(model, mode)
+        # Batch norm's running statistics play no part in training, so they travel only in `agree`.
+        newer = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if newer else "broadcast_buffers": False}
+        self._ddp = self.module = wrapped or DistributedDataParallel(model, **options)
+        self._ddp.register_comm_hook(None, self._send)
+
+    def _send(self, _: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:  # type: ignore[name-defined]
+        def arrived(future: Any) -> Any:
+            self._ended = perf_counter()
+            return future.value()
+
+        halves = self._mode == "half"
+        self._bytes += bucket.buffer().numel() * (2 if halves else bucket.buffer().element_size())
+        self._began = min(self._began, perf_counter())
+        hook = default_hooks.fp16_compress_hook if halves else default_hooks.allreduce_hook
+        return hook(self._ddp.process_group, bucket).then(arrived)
+
+    def holding_back(self) -> contextlib.AbstractContextManager[Any]:
+        return self._ddp.no_sync()
+
+
+class _Partial(_AmongRanks):
+    """Each rank follows its own gradient. After each step one bucket of weights is averaged, in turn."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(model, "partial")
+        self._optimizer, self._buckets = optimizer, _buckets(self._parameters)
+
+    def after_update(self, step: int) -> None:
+        bucket = self._buckets[(step - 1) % len(self._buckets)]
+        self._bytes += sum(each.numel() * each.element_size() for each in bucket)
+        with self._sending():
+            self._average(bucket)
+        super().after_update(step)
+
+    def _average(self, bucket: list[nn.Parameter]) -> None:
+        """PyTorch's own averager would wait for the GPU."""
+        dist.all_reduce(flat := torch.cat([each.detach().reshape(-1) for each in bucket]) / self._size)
+        for parameter, values in zip(bucket, torch.split(flat, [each.numel() for each in bucket]), strict=True):
+            parameter.detach().copy_(values.view(parameter.shape))
+
+    def agree(self) -> None:
+        super().agree()
+        for bucket in self._buckets:
+            self._average(bucket)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._rank == 0:  # the checkpoint's own model and optimizer are this rank's
+            return {}
+        return {"weights": [each.detach() for each in self._parameters], "optimizer": self._optimizer.state_dict()}
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        if len(states) == self._size and (own := states[self._rank]):
+            self._optimizer.load_state_dict(own["optimizer"])
+            for parameter, values in zip(self._parameters, own["weights"], strict=True):
+                parameter.detach().copy_(values)
+
+
+class _Sparse(_AmongRanks):
+    """Only the largest values of the gradient are sent. The rest is added to the next gradient.
+
+    It is no DDP hook, since DDP lays its buckets out anew after a start, and a resumed run would choose otherwise.
+    """
+
+    def __init__(self, model: nn.Module, mode: str, sparsity: float) -> None:
+        super().__init__(model, mode)
+        self._sparsity, self._buckets = sparsity, _buckets(self._parameters)
+        self._residuals = [
+            torch.zeros(sum(each.numel() for each in bucket), device=bucket[0].device) for bucket in self._buckets
+        ]
+
+    def after_backward(self, scale: torch.Tensor | None) -> None:
+        with self._sending():
+            for bucket, residual in zip(self._buckets, self._residuals, strict=True):
+                grads = (torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in bucket)
+                own = torch.cat([each.reshape(-1).float() for each in grads])
+                own = residual + (own if scale is None else own / scale)
+                mean = self._mean_of_chosen(own)
+                # A step that overflowed is skipped on every rank, and must leave nothing behind.
+                residual.copy_(torch.where(mean.isfinite().all(), own, residual))
+                mean = mean if scale is None else mean * scale
+                for parameter, values in zip(bucket, torch.split(mean, [each.numel() for each in bucket]), strict=True):
+                    parameter.grad = torch.empty_like(parameter).copy_(values.view(parameter.shape))
+
+    def _mean_of_chosen(self, own: torch.Tensor) -> torch.Tensor:
+        """What is chosen is taken out of `own`. NaN is chosen first, so that every rank sees it."""
+        if self._mode == "topk":
+            chosen = own.abs().topk(math.ceil(self._sparsity * len(own)), sorted=False).indices
+            longest = len(chosen)
+        else:
+            chosen = (~(own.abs() < self._sparsity)).nonzero()[:, 0]
+            dist.all_reduce(count := torch.tensor(len(chosen), device=own.device), dist.ReduceOp.MAX)
+            longest, self._bytes = max(1, int(count)), self._bytes + count.element_size()
+        message = torch.zeros((2, longest), dtype=torch.int32, device=own.device)
+        message[0, : len(chosen)], message[1, : len(chosen)] = chosen, own[chosen].view(torch.int32)
+        own[chosen] = 0
+        messages = [torch.empty_like(message) for _ in range(self._size)]
+        dist.all_gather(messages, message)
+        self._bytes += message.numel() * message.element_size()
+        total = torch.zeros_like(own)
+        for places, values in messages:  # in the order of the ranks, so that all round alike
+            total.index_add_(0, places, values.view(torch.float32))
+        return total / self._size
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"residuals": self._residuals}
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        for number, residual in enumerate(self._residuals):
+            kept = [state["residuals"][number] for state in states if "residuals" in state]
+            if kept:  # what the ranks still owe is the mean of their residuals, however many they now are
+                residual.copy_(kept[self._rank] if len(kept) == self._size else torch.stack(kept).mean(0))
+
+
+def exchange_for(
+    given: nn.Module, optimizer: torch.optim.Optimizer, mode: str, sparsity: float | None, ranks: int
+) -> Exchange:
+    wrapped = given if isinstance(given, DistributedDataParallel) else None
+    model = wrapped.module if wrapped else given
+    if ranks == 1:
+        return Exchange(model)
+    if mode in SPARSITY:
+        return _Sparse(model, mode, sparsity or SPARSITY[mode])
+    return _Partial(model, optimizer) if mode == "partial" else _Dense(model, mode, wrapped)

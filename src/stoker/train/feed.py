@@ -1,0 +1,138 @@
+"""The training data as the steps of an epoch, from its beginning or from where a checkpoint left it."""
+
+import contextlib
+import math
+import random
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.data.dataset import Dataset
+from stoker.data.loader import Loader, names_in_last_batch
+from stoker.data.recipe import Batch as Batching
+from stoker.errors import UsageError
+from stoker.train.batches import Batch, Unpack, prepared
+
+
+def generator_states(device: torch.device) -> dict[str, Any]:
+    _, key, *rest = np.random.get_state()
+    states = {"python": random.getstate(), "numpy": (np.asarray(key).tolist(), *rest), "torch": torch.get_rng_state()}
+    return states | ({} if device.type == "cpu" else {device.type: getattr(torch, device.type).get_rng_state(device)})
+
+
+def set_generators(states: dict[str, Any], device: torch.device) -> None:
+    random.setstate(states["python"])
+    key, position, has_gauss, gauss = states["numpy"]
+    np.random.set_state(("MT19937", key, position, has_gauss, gauss))
+    torch.set_rng_state(states["torch"])
+    if device.type in states:
+        getattr(torch, device.type).set_rng_state(states[device.type], device)
+
+
+@contextlib.contextmanager
+def loading(data: Any, device: torch.device, pad: bool) -> Iterator[Any]:
+    """A `Dataset` gets a `Loader`; any other iterable is used as it is."""
+    if isinstance(data, Dataset):
+        if not data._recipe.has(Batching):
+            raise UsageError("The trainer needs batches. Call batch(n) on the data set.")
+        with Loader(data, device=device, pad=pad) as loader:
+            yield loader
+    elif data is not None and not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
+        raise UsageError(f"The trainer takes an iterable of batches, not a {type(data).__name__}.")
+    else:
+        yield data
+
+
+def batches_of(data: Any, iterator: Iterator[Any], device: torch.device, unpack: Unpack) -> Iterator[Batch]:
+    for given in iterator:
+        yield prepared(given, device, unpack, names_in_last_batch(data) if isinstance(data, Loader) else None)
+
+
+class Feed:
+    """Data without a state of its own is resumed by drawing the epoch again, with the generators that it began with."""
+
+    def __init__(self, data: Any, device: torch.device, unpack: Unpack, accumulate: int, needs_pairs: bool) -> None:
+        """`needs_pairs` says that the model has batch norm, which cannot learn from a last batch of one sample."""
+        self.data, self._device, self._unpack = data, device, unpack
+        self._accumulate, self._needs_pairs = accumulate, needs_pairs
+        self.has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        self._taken = self._largest = 0
+        self._began_with: dict[str, Any] | None = None
+        self._resumed: dict[str, Any] | None = None
+        self._batches: Iterator[Batch] = iter(())
+
+    def steps(self) -> int | None:
+        try:
+            return math.ceil(len(self.data) / self._accumulate)
+        except TypeError:
+            return None
+
+    def _samplers(self) -> list[Any]:
+        batching = getattr(self.data, "batch_sampler", None)
+        found = getattr(self.data, "sampler", None), batching, getattr(batching, "sampler", None)
+        return list({id(each): each for each in found if each is not None}.values())
+
+    def _own_generators(self) -> list[torch.Generator]:
+        found = (getattr(each, "generator", None) for each in (self.data, *self._samplers()))
+        return [each for each in found if isinstance(each, torch.Generator)]
+
+    def _generators(self) -> dict[str, Any]:
+        return generator_states(self._device) | {"own": [each.get_state() for each in self._own_generators()]}
+
+    def _set_generators(self, states: dict[str, Any]) -> None:
+        set_generators(states, self._device)
+        for generator, state in zip(self._own_generators(), states["own"], strict=False):
+            generator.set_state(state)
+
+    def begin(self, epoch: int) -> None:
+        for each in (*self._samplers(), getattr(self.data, "dataset", None)):
+            if hasattr(each, "set_epoch"):
+                each.set_epoch(epoch - 1)  # type: ignore[union-attr]
+        resumed, self._resumed = self._resumed, None
+        self._taken = resumed["taken"] if resumed else 0
+        if resumed and not self.has_state:
+            now = self._generators()
+            self._set_generators(resumed["began_with"])
+        self._began_with = None if self.has_state else self._generators()
+        iterator = iter(self.data)
+        if resumed and not self.has_state:
+            deque(islice(iterator, self._taken), 0)
+            self._set_generators(now)
+        self._batches = batches_of(self.data, iterator, self._device, self._unpack)
+
+    def next_step(self) -> list[Batch]:
+        """Empty at the end of the epoch."""
+        while batches := list(islice(self._batches, self._accumulate)):
+            self._taken += len(batches)
+            self._largest = max(self._largest, *(batch.size for batch in batches))
+            if kept := [batch for batch in batches if not (self._needs_pairs and batch.size == 1 < self._largest)]:
+                return kept
+        return []
+
+    def finish(self) -> None:
+        """Pass over what is left when another rank ran out first, so that this epoch is over here too."""
+        deque(self._batches, 0)
+        self._taken = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "loader": self.data.state_dict() if self.has_state else None,
+            "taken": self._taken,
+            "largest": self._largest,
+            "began_with": self._began_with,
+            "generators": self._generators(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], own: bool) -> None:
+        """A rank that is new to the run takes the position of rank 0, and keeps its own generators."""
+        if state["taken"] and self.has_state != (state["loader"] is not None):
+            raise UsageError("The checkpoint was saved in mid-epoch with another kind of loader. Use the same kind.")
+        if self.has_state and state["loader"] is not None:
+            self.data.load_state_dict(state["loader"])
+        if own:
+            self._set_generators(state["generators"])
+        self._largest, self._resumed = state["largest"], state if state["taken"] else None

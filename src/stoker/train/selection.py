@@ -1,0 +1,93 @@
+"""Callbacks that choose among epochs by a metric. They refuse a test split, which would then be no test."""
+
+import copy
+import math
+import sys
+from typing import Any, Literal
+
+from stoker.data.arguments import one_of, whole_number
+from stoker.errors import UsageError
+from stoker.train import checkpoint
+from stoker.train.callback import Callback, Run
+
+Mode = Literal["min", "max"]
+
+
+class _Selecting(Callback):
+    def __init__(self, metric: str, mode: Mode | None, min_delta: float) -> None:
+        if mode is None and not metric.endswith(("loss", "accuracy")):
+            raise UsageError(f'Say whether {metric} is best low or high: mode="min" or mode="max".')
+        mode = mode or ("min" if metric.endswith("loss") else "max")
+        self._metric, self._min_delta = metric, abs(min_delta)
+        self._sign = 1 if one_of("mode", mode, ["min", "max"]) == "min" else -1
+
+    def on_run_begin(self, run: Run) -> None:
+        name = type(self).__name__
+        if self._metric.startswith("val_") and not run._validates:
+            raise UsageError(f"{name} watches {self._metric}, and the run has no validation data. Pass val= to fit.")
+        if run._test_split and not self._metric.startswith("train_"):
+            raise UsageError(
+                f"{name} would select on the test split, which then no longer tells how good the model is. "
+                "Validate on other data: train, val = train.split(0.1)."
+            )
+
+    def _best_epoch(self, run: Run) -> int:
+        """It follows from the history, so a resumed run needs no state for it. 0 while no value is a number."""
+        if self._metric not in run.metrics:
+            raise UsageError(f"There is no metric {self._metric!r}. Choose one of {list(run.metrics)[1:]}.")
+        best, lowest = 0, math.inf
+        for metrics in run.history:
+            if (value := self._sign * float(metrics.get(self._metric, math.nan))) < lowest - self._min_delta:
+                best, lowest = metrics["epoch"], value
+        return best
+
+
+class EarlyStopping(_Selecting):
+    """Stops the run once `patience` epochs in a row have not improved the metric by more than `min_delta`."""
+
+    def __init__(
+        self, patience: int = 3, metric: str = "val_loss", *, mode: Mode | None = None, min_delta: float = 0.0
+    ) -> None:
+        super().__init__(metric, mode, min_delta)
+        self._patience = whole_number("patience", patience, 1)
+
+    def on_epoch_end(self, run: Run) -> None:
+        if run.epoch - (best := self._best_epoch(run)) >= self._patience:
+            run.stop()
+            if run.rank == 0:
+                print(f"Stopping early: {self._metric} has not improved since epoch {best}.", file=sys.stderr)
+
+
+class BestCheckpoint(_Selecting):
+    """Keeps the weights of the best epoch, as `best.pt` in the run folder. With `restore`, the run ends with them."""
+
+    def __init__(self, metric: str = "val_loss", *, mode: Mode | None = None, restore: bool = False) -> None:
+        super().__init__(metric, mode, 0.0)
+        self._restore = restore
+        self._best: dict[str, Any] = {}
+
+    def on_run_begin(self, run: Run) -> None:
+        super().on_run_begin(run)
+        self._best = self._best if run.step else {}
+        self._write(run)
+
+    def on_epoch_end(self, run: Run) -> None:
+        if self._best_epoch(run) == run.epoch:
+            weights = checkpoint.plain(run.model.state_dict(), "The model")
+            self._best = {"format": "stoker-best", "version": 1, "metrics": checkpoint.plain(run.metrics, "metrics")}
+            self._best["state_dict"] = copy.deepcopy(weights)
+            self._write(run)
+
+    def _write(self, run: Run) -> None:
+        if self._best and run.out is not None and run.rank == 0:
+            checkpoint.save(run.out / "best.pt", self._best)
+
+    def on_run_end(self, run: Run) -> None:
+        if self._restore and self._best:
+            run.model.load_state_dict(self._best["state_dict"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._best
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best = state

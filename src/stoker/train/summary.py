@@ -1,0 +1,151 @@
+"""`Summary`: TensorBoard events, encoded and written off the caller's thread."""
+
+import atexit
+import importlib.util
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from stoker.data.arguments import whole_number
+from stoker.errors import MissingExtraError, StorageError, UsageError
+from stoker.host.launcher import launched_rank
+
+_MOST_QUEUED_BYTES, _ENTRY_BYTES, _WRITE_EVERY_S = 128 << 20, 1 << 10, 1.0
+_files = count()
+Entry = tuple[str, str, Any, int, float]  # kind, name, value, step, time
+
+
+class Summary:
+    """Writes events to a folder, for `tensorboard --logdir`. Only rank 0 writes, and None for a folder writes nothing.
+
+    Values are numbers, arrays or tensors. Each is copied where it lies, so no call waits for a GPU. A fault of the
+    disk is logged once, and does not end the run.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+        self._entries: deque[tuple[Entry, int]] = deque()
+        self._changed = threading.Condition()
+        self._queued_bytes, self._hurry, self._closed = 0, False, False
+        self._thread: threading.Thread | None = None
+        if folder is None or launched_rank()[0]:
+            return
+        if importlib.util.find_spec("tensorboard") is None:
+            raise MissingExtraError.of("Summary", "tensorboard", "train")
+        path = Path(folder, f"events.out.tfevents.{time.time_ns() // 1000 / 1e6:017.6f}.{os.getpid()}.{next(_files)}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("xb", buffering=0)
+        except OSError as error:
+            raise StorageError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
+        self._thread = threading.Thread(target=self._write_on, name="stoker-summary", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+        self._add("version", "", None, 0)
+
+    def scalar(self, name: str, value: Any, step: int) -> None:
+        self._add("scalar", name, _copy(name, value, lambda shape: np.prod(shape) == 1, "one number"), step)
+
+    def histogram(self, name: str, values: Any, step: int) -> None:
+        """Of the finite values."""
+        self._add("histogram", name, _copy(name, values), step)
+
+    def image(self, name: str, image: Any, step: int) -> None:
+        """One image, or a batch as a grid; channels first or last. Floats outside 0 to 1 are stretched to fit."""
+
+        def fits(shape: tuple[int, ...]) -> bool:
+            return all(shape) and (
+                len(shape) == 2 or (len(shape) in (3, 4) and bool({shape[-1], shape[-3]} & {1, 3, 4}))
+            )
+
+        self._add("image", name, _copy(name, image, fits, "an image or a batch of them, of 1, 3 or 4 channels"), step)
+
+    def tensor(self, name: str, value: Any, step: int) -> None:
+        """Every value, for TensorBoard's reader. A small one is also shown as a table."""
+        self._add("tensor", name, _copy(name, value), step)
+
+    def text(self, name: str, text: str, step: int = 0) -> None:
+        """TensorBoard shows it as Markdown."""
+        self._add("text", name, str(text), step)
+
+    def _forget_after(self, step: int) -> None:
+        """Tell TensorBoard to drop what a killed run wrote after its last checkpoint."""
+        self._add("restart", "", None, step + 1)
+
+    def _add(self, kind: str, name: str, value: Any, step: int) -> None:
+        if self._closed:
+            raise UsageError("This Summary is closed. Make another.")
+        if not isinstance(name, str):
+            raise UsageError(f"A summary's name comes first, and is text, not {name!r:.60}.")
+        entry, size = (kind, name, value, whole_number("step", step, 0), time.time()), getattr(value, "nbytes", 0)
+        if self._thread is None:
+            return
+        with self._changed:
+            self._wait_for(lambda: self._queued_bytes < _MOST_QUEUED_BYTES)
+            self._entries.append((entry, size + _ENTRY_BYTES))
+            self._queued_bytes += size + _ENTRY_BYTES
+
+    def _wait_for(self, condition: Callable[[], bool]) -> None:
+        while not condition() and self._thread is not None and self._thread.is_alive():
+            self._hurry = True
+            self._changed.notify_all()
+            self._changed.wait(0.1)
+
+    def _write_on(self) -> None:
+        faults: set[type] = set()
+        while not (self._closed and not self._entries):
+            with self._changed:
+                self._changed.wait_for(lambda: self._hurry or self._closed, _WRITE_EVERY_S)
+                self._hurry = False
+            while self._entries:
+                entry, size = self._entries[0]
+                try:
+                    from stoker.train.events import framed
+
+                    self._file.write(framed(*entry))
+                except Exception as error:
+                    if type(error) not in faults:
+                        logging.getLogger("stoker").warning("The summary %r was not written: %s", entry[1], error)
+                    faults.add(type(error))
+                with self._changed:
+                    self._entries.popleft()
+                    self._queued_bytes -= size
+            with self._changed:
+                self._changed.notify_all()
+
+    def flush(self) -> None:
+        """Wait until all that was added is in the file."""
+        with self._changed:
+            self._wait_for(lambda: not self._entries)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        if self._thread is not None:
+            self._thread.join()
+            self._file.close()
+            atexit.unregister(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _copy(name: str, value: Any, fits: Callable[[Any], Any] = lambda _: True, wanted: str = "") -> Any:
+    copy = value.detach().clone() if isinstance(value, torch.Tensor) else np.array(value)
+    if isinstance(copy, np.ndarray) and copy.dtype.kind not in "biuf":
+        raise UsageError(f"The summary {name!r} needs numbers, not {value!r:.60}.")
+    if not fits(tuple(copy.shape)):
+        raise UsageError(f"The summary {name!r} needs {wanted}, not shape {tuple(copy.shape)}.")
+    return copy

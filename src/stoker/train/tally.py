@@ -1,0 +1,51 @@
+"""Means over an epoch. Their sums stay on the device, so that no step waits for it."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from stoker.train.batches import Batch, classifies
+from stoker.train.group import Group
+
+Metrics = Mapping[str, Callable[[Any, Any], Any]]
+Sums = dict[str, tuple[float, float]]  # for each name, a sum and how many samples it is over
+
+
+class Tally:
+    def __init__(self, device: torch.device, metrics: Metrics, earlier: Sums | None = None) -> None:
+        self._metrics, self._device = metrics, device
+        self._dtype = torch.float32 if device.type == "mps" else torch.float64
+        self._sums: dict[str, torch.Tensor] = {}
+        self._counts: Counter[str] = Counter()
+        for name, (total, count) in (earlier or {}).items():
+            self._add(name, total, int(count), 1)
+
+    def _add(self, name: str, value: Any, count: int, times: int) -> None:
+        if name not in self._sums:
+            self._sums[name] = torch.zeros((), dtype=self._dtype, device=self._device)
+        self._sums[name].add_(value, alpha=times)
+        self._counts[name] += count
+
+    @torch.no_grad()
+    def add(self, batch: Batch, outputs: Any, loss: torch.Tensor) -> None:
+        self._add("loss", loss, batch.size, batch.size)
+        if "accuracy" not in self._metrics and classifies(outputs, batch.targets):
+            self._add("accuracy", (outputs.argmax(1) == batch.targets).sum(), batch.size, 1)
+        for name, measure in self._metrics.items():
+            self._add(name, measure(outputs, batch.targets), batch.size, batch.size)
+
+    def sums(self, group: Group) -> Sums:
+        """Over all ranks, each of which must ask. A rank may have had no batch."""
+        totals: Sums = {}
+        for each in group.everyones({name: (float(total), self._counts[name]) for name, total in self._sums.items()}):
+            for name, (total, count) in each.items():
+                so_far = totals.get(name, (0.0, 0))
+                totals[name] = so_far[0] + total, so_far[1] + count
+        return totals
+
+    def means(self, group: Group) -> tuple[dict[str, float], int]:
+        """And how many samples they are over."""
+        sums = self.sums(group)
+        return {name: total / count for name, (total, count) in sums.items() if count}, int(sums.get("loss", (0, 0))[1])

@@ -1,0 +1,207 @@
+"""`Trainer`: its options, and what surrounds the loop."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from stoker.data.arguments import one_of, whole_number
+from stoker.errors import UsageError
+from stoker.train import checkpoint
+from stoker.train.batches import Unpack, usual_unpack
+from stoker.train.callback import Callback, Hooks, Run, checked
+from stoker.train.dashboard import Dashboard
+from stoker.train.exchange import MODES, SPARSITY, exchange_for
+from stoker.train.feed import Feed, loading
+from stoker.train.group import Group, device_for, naming_lost_ranks
+from stoker.train.health import Health
+from stoker.train.identity import identity_of, is_test_split
+from stoker.train.interruption import Interruption
+from stoker.train.keeping import Keeping, kept_in
+from stoker.train.loop import Loop, evaluated
+from stoker.train.progress import Progress
+from stoker.train.resuming import Checkpoints
+from stoker.train.step import PRECISIONS, Stepper
+from stoker.train.summary import Summary
+from stoker.train.tally import Metrics
+
+Location = str | os.PathLike[str]
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules())
+
+
+def _above_zero(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+        raise UsageError(f"{name} must be a number above 0, not {value!r}.")
+    return float(value)
+
+
+class Trainer:
+    """Trains any module on any iterable of batches, alone or as one of the ranks that `torchrun` started.
+
+    Args:
+        loss: Called with the model's outputs and the targets. It gives the mean over the batch.
+        schedule: Stepped after each update, or after each epoch with `schedule_per="epoch"`.
+            `ReduceLROnPlateau` gets each epoch's validation loss.
+        out: The run folder, for checkpoints, summaries, metrics and the report. Without it nothing is written.
+        metrics: Functions of outputs and targets, by name, each giving a mean over the batch.
+        unpack: Gives a batch's inputs and targets. Inputs that are a tuple or a dict are spread over the arguments.
+        accumulate: The batches in one update.
+        clip: The largest norm of the gradients.
+        sync, sparsity: How ranks exchange what they learn.
+        checkpoint_every: Seconds.
+        checkpoint_dir: Where the checkpoint is kept, if not in `out`.
+        summaries: Whether to record the default ones.
+        verbose: Whether to show progress, each epoch's metrics, and the report's summary.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[[Any, Any], torch.Tensor],
+        optimizer: torch.optim.Optimizer,
+        schedule: Any = None,
+        *,
+        callbacks: Iterable[Callback] = (),
+        out: Location | None = None,
+        device: Any = None,
+        metrics: Metrics | None = None,
+        unpack: Unpack = usual_unpack,
+        schedule_per: Literal["step", "epoch"] = "step",
+        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        accumulate: int = 1,
+        clip: float | None = None,
+        compile: bool = False,
+        sync: Literal["plain", "half", "partial", "topk", "threshold"] = "plain",
+        sparsity: float | None = None,
+        checkpoint_every: float = 600.0,
+        checkpoint_dir: Location | None = None,
+        summaries: bool = True,
+        verbose: bool = True,
+    ) -> None:
+        if not (isinstance(model, nn.Module) and callable(loss) and isinstance(optimizer, torch.optim.Optimizer)):
+            given = ", ".join(type(each).__name__ for each in (model, loss, optimizer))
+            raise UsageError(f"Trainer takes a module, a loss and an optimizer, in this order, not {given}.")
+        check_exchange(sync, sparsity)
+        if checkpoint_dir is not None and out is None:
+            raise UsageError("checkpoint_dir needs a run folder too. Pass out=.")
+        self._began: float | None = None  # Unix time, where the start-up before `fit` belongs to the run
+        self._settings: Mapping[str, Any] = {}  # those of the command, for the run's lineage
+        self._about: Mapping[str, Any] = {}  # further keys of metrics.json
+        self._given, self._model = model, getattr(model, "module", model) if _is_ddp(model) else model
+        self._loss, self._optimizer, self._schedule = loss, optimizer, schedule
+        self._callbacks, self._metrics, self._unpack = checked(callbacks), dict(metrics or {}), unpack
+        self._out = None if out is None else Path(out)
+        self._checkpoint = None if out is None else Path(checkpoint_dir or out) / checkpoint.NAME
+        self._checkpoint_every = math.inf if out is None else _above_zero("checkpoint_every", checkpoint_every)
+        self._summaries, self._verbose = summaries and out is not None, verbose
+        self._options: dict[str, Any] = {
+            "schedule_per": one_of("schedule_per", schedule_per, ["step", "epoch"]),
+            "precision": one_of("precision", precision, list(PRECISIONS)),
+            "accumulate": whole_number("accumulate", accumulate, 1),
+            "clip": None if clip is None else _above_zero("clip", clip),
+            "compile": bool(compile),
+            "sync": sync,
+            "sparsity": sparsity,
+        }
+        self._device = device_for(device)
+        self._model.to(self._device)
+        self._stepper: Stepper | None = None
+
+    def _ready(self) -> tuple[Group, Stepper]:
+        group, options = Group.join(self._device), self._options
+        if self._stepper is None:
+            exchange = exchange_for(self._given, self._optimizer, options["sync"], options["sparsity"], group.size)
+            how = options["precision"], options["clip"], options["compile"]
+            self._stepper = Stepper(self._model, exchange, self._loss, self._optimizer, self._device, *how)
+        return group, self._stepper
+
+    def _new_run(self, group: Group) -> Run:
+        return Run(self._model, self._optimizer, self._device, self._out, rank=group.rank, world_size=group.size)
+
+    def fit(self, train: Any, val: Any = None, *, epochs: int = 1, resume: bool = False) -> Run:
+        """Train until `epochs` are done, evaluating on `val` after each.
+
+        With `resume`, go on from the run folder's checkpoint, if it has one. SIGTERM and Ctrl-C save a checkpoint
+        and then raise SystemExit or KeyboardInterrupt.
+        """
+        if resume and self._out is None:
+            raise UsageError("There is nothing to resume from without a run folder. Pass out= to the Trainer.")
+        if whole_number("epochs", epochs, 1) > 1 and any(isinstance(each, Iterator) for each in (train, val)):
+            raise UsageError("An iterator is used up by one epoch. Pass something that can be iterated again.")
+        with naming_lost_ranks(), contextlib.ExitStack() as stack:
+            group, stepper = self._ready()
+            if stepper.needs_closure and (group.size > 1 or stepper.scaler.is_enabled()):
+                raise UsageError(f"{type(self._optimizer).__name__} cannot run on several ranks or with fp16.")
+            run = self._new_run(group)
+            run.epochs, run._validates, run._test_split = epochs, val is not None, is_test_split(val)
+            train = stack.enter_context(loading(train, self._device, pad=True))
+            val = stack.enter_context(loading(val, self._device, pad=False))
+            feed = Feed(train, self._device, self._unpack, self._options["accumulate"], has_batch_norm(self._model))
+            run.epoch_steps = feed.steps()
+            identity = identity_of(train) if self._out else {}
+            lineage = {"settings": {**self._options, "epochs": epochs, **self._settings}, "data": identity}
+            hooks = Hooks(self._all_callbacks(group, lineage), run)
+            interruption = stack.enter_context(Interruption(enabled=self._out is not None))
+            checkpoints = Checkpoints(
+                self._checkpoint, self._checkpoint_every, run, group, stepper, self._schedule, feed, hooks, lineage
+            )
+            loop = Loop(run, group, stepper, feed, val, hooks, checkpoints, interruption, self._metrics, self._unpack)
+            loop.follow(self._schedule, self._options["schedule_per"])
+            if resume:
+                loop.resume()
+            if self._out is not None and self._checkpoint is not None:
+                began = self._began or time.time()
+                stack.enter_context(kept_in(run, self._checkpoint, group, resume, began, self._verbose))
+                run.summary = stack.enter_context(Summary(self._out / "tensorboard"))
+                run.summary._forget_after(run.step)
+            for manager in hooks.managers():
+                stack.enter_context(manager)
+            loop.fit()
+        return run
+
+    def _all_callbacks(self, group: Group, lineage: dict[str, Any]) -> list[Callback]:
+        """The user's come first, so that what they add to the metrics is shown and kept."""
+        ours: list[Callback] = [Health(group, sparse=self._options["sync"] in SPARSITY and group.size > 1)]
+        ours += [Dashboard(group, lineage)] if self._summaries else []
+        ours += (
+            [Keeping({"settings": lineage["settings"], **self._about})]
+            if self._out is not None and group.rank == 0
+            else []
+        )
+        ours += [Progress()] if self._verbose and group.rank == 0 else []
+        return [*self._callbacks, *ours]
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        """The loss and the metrics, as means over every sample of every rank."""
+        with naming_lost_ranks(), loading(data, self._device, pad=False) as batches, contextlib.ExitStack() as stack:
+            group, stepper = self._ready()
+            hooks = Hooks(self._callbacks, run := self._new_run(group))
+            for manager in hooks.managers():
+                stack.enter_context(manager)
+            results = evaluated(run, group, stepper, batches, hooks, self._metrics, self._unpack, lambda: False, "")
+        assert results is not None
+        return results
+
+
+def _is_ddp(model: nn.Module) -> bool:
+    return isinstance(model, nn.parallel.DistributedDataParallel)
+
+
+def check_exchange(sync: str, sparsity: float | None) -> None:
+    one_of("sync", sync, list(MODES))
+    if sparsity is None:
+        return
+    if sync not in SPARSITY:
+        raise UsageError(f"sparsity is for topk and threshold, and sync is {sync}. Choose one of those.")
+    if _above_zero("sparsity", sparsity) > 1 and sync == "topk":
+        raise UsageError(f"For topk, sparsity is the share that is sent, such as 0.01, not {sparsity}.")
