@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import class_folders, example, read_json, tfrecord
+from support import class_folders, example, noise, read_json, save, tfrecord
 from torchvision import transforms
 
 from stoker.train import load_model
@@ -32,6 +32,7 @@ def test_evaluate_repeats_validation_and_matches_classes_by_name(command, train,
 
 def test_predict_agrees_with_torchvision_and_goes_on_past_a_bad_file(command, train, tmp_path):
     pets = class_folders(tmp_path / "pets", each=6, size=(90, 120))
+    save(pets / "cat/0.png", noise(100, 95, 3))
     train(pets)
     steps = torch.load("run/model.pt")["preprocessing"]
     prepare = transforms.Compose(

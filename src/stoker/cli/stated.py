@@ -6,8 +6,10 @@ import re
 import sys
 import tomllib
 from collections.abc import Mapping
+from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 import typer
 
@@ -69,7 +71,7 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def as_options(values: Mapping[str, Any], origin: str, context: Any, in_job: bool = False) -> dict[str, Any]:
     """Each value under its option's name, checked as on the command line."""
-    options = {_key(each.name): each for each in context.command.params if each.name not in ("config", "help")}
+    options = {_key(name): name for name in context.params if name != "config"}
     found: dict[str, Any] = {}
     implied: dict[str, Any] = {}
     for name, value in values.items():
@@ -83,35 +85,41 @@ def as_options(values: Mapping[str, Any], origin: str, context: Any, in_job: boo
             implied = {"dtype": ["data=float64"], "classes": 2}
         elif key not in options:
             close = difflib.get_close_matches(key, [*options, *_ALIASES], 1)
-            hint = f"Did you mean {options[_key(_ALIASES.get(close[0], close[0]))].name}? " if close else ""
+            hint = f"Did you mean {options[_key(_ALIASES.get(close[0], close[0]))]}? " if close else ""
             raise UsageError(f"{origin} has the unknown setting {name!r}. {hint}`stoker train --help` lists them all.")
-        elif value not in (None, "", "None"):
-            read = _read(options, key, value, context, f"{origin} has {name} = {value!r:.80}")
+        elif value not in (None, "", "None", []):
+            read = _read(options[key], value, context, f"{origin} has {name} = {value!r:.80}")
             if twice := next((each for each in read if found.get(each, read[each]) != read[each]), None):
                 raise UsageError(f"{origin} gives {twice} twice, with different values. Keep one.")
             found |= read
     return implied | found
 
 
-def _read(options: Mapping[str, Any], key: str, value: Any, context: Any, where: str) -> dict[str, Any]:
-    option, word = options[key], str(value).strip().lower()
-    if option.name == "pretrained" and word not in _TRUE + _FALSE:
+def _read(option: str, value: Any, context: Any, where: str) -> dict[str, Any]:
+    word = str(value).strip().lower()
+    kind = get_type_hints(context.command.callback)[option]
+    kind = next(iter(get_args(kind))) if get_origin(kind) in (Union, UnionType) else kind
+    if option == "pretrained" and word not in _TRUE + _FALSE:
         return {"pretrained": True, "pretrained_name": str(value)}
-    if option.name == "augment" and word in _TRUE + _FALSE:
+    if option == "augment" and word in _TRUE + _FALSE:
         return {} if word in _TRUE else {"augment": "none"}
-    if option.name == "dtype" and isinstance(value, Mapping):
-        value = [f"{field}={kind}" for field, kind in value.items()]
-    many = option.multiple or option.nargs == -1
-    if isinstance(value, Mapping) or (isinstance(value, list) and not many):
+    if kind is bool:
+        if word not in _TRUE + _FALSE:
+            raise UsageError(f"{where}, and needs true or false.")
+        return {option: word in _TRUE}
+    if option == "dtype" and isinstance(value, Mapping):
+        value = [f"{field}={name}" for field, name in value.items()]
+    if isinstance(value, Mapping) or (isinstance(value, list) and get_origin(kind) is not list):
         raise UsageError(f"{where}, and needs a single value.")
     # As text, so that 2.5 epochs and true for a number are refused and not rounded.
     words = [
         str(int(each) if isinstance(each, float) and each.is_integer() and abs(each) < 1e15 else each).strip()
         for each in (value if isinstance(value, list) else [value])
     ]
-    if hasattr(option.type, "choices"):
-        words = [_VALUES.get(option.name, {}).get(_key(word), word.replace("_", "-"))]
+    if isinstance(kind, type) and issubclass(kind, StrEnum):
+        words = [_VALUES.get(option, {}).get(_key(word), word.replace("_", "-"))]
+    line = ["--", *words] if option == "data" else [f"--{option.replace('_', '-')}={each}" for each in words]
     try:
-        return {option.name: option.type_cast_value(context, words if many else words[0])}
+        return {option: context.command.make_context("train", line).params[option]}
     except typer.BadParameter as error:
         raise UsageError(f"{where}: {error.message.rstrip('.')}. Correct it.") from None

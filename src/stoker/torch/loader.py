@@ -176,7 +176,7 @@ class DataLoader(TorchsLoader[T_co]):
         by_lightning = str(sys._getframe(1).f_globals.get("__name__")).startswith(_LIGHTNING)
         if by_lightning and state["epoch"] is not None and state["epoch"]["delivered"] == state["batches"]:
             state["epoch"] = None
-        self._progress.resuming = state
+        self._progress.resume(state)
 
     def explain(self) -> str:
         """Which path the data takes, how long the loop waited, what each stage cost, and what the tuner chose."""

@@ -40,6 +40,11 @@ class Progress:
     resuming: dict[str, Any] | None = None  # a loaded state, until the next epoch begins
     # After resuming in a script that has not restored torch's generator, the order goes on from this instead.
     stand_in: bytes | None = None
+    was_restored: bool = False  # the script had done so when it loaded the state; it may have drawn since
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self.resuming = state
+        self.was_restored = _from_json(state["generators"])["torch"] == generators()["torch"].get()
 
 
 def sampler_of(loader: Any) -> Any:
@@ -95,7 +100,9 @@ class EpochOrder:
             return None
         progress, now = self._progress, _from_json(state["generators"])
         progress.epochs, progress.base_seed = state["epochs"], state["base_seed"]
-        progress.stand_in = None if now["torch"] == self._generators["torch"].get() else now["torch"]
+        progress.stand_in = (
+            None if progress.was_restored or now["torch"] == self._generators["torch"].get() else now["torch"]
+        )
         for name in (self._generators.keys() - ALL) & now.keys():
             self._generators[name].set(now[name])
         epoch: dict[str, Any] | None = state["epoch"]
@@ -162,7 +169,9 @@ class EpochOrder:
 
 def state_of(loader: Any, progress: Progress, order: EpochOrder | None) -> dict[str, Any]:
     if progress.resuming is not None:
-        return copy.deepcopy(progress.resuming)
+        state = copy.deepcopy(progress.resuming)
+        state["generators"] |= _to_json({"torch": generators()["torch"].get()}) if progress.was_restored else {}
+        return state
     now = {name: each.get() for name, each in _generators_of(loader).items() if name == "torch" or name not in ALL}
     return {
         "version": VERSION,

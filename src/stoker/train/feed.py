@@ -131,8 +131,8 @@ class Feed:
         """A rank that is new to the run takes the position of rank 0, and keeps its own generators."""
         if state["taken"] and self.has_state != (state["loader"] is not None):
             raise UsageError("The checkpoint was saved in mid-epoch with another kind of loader. Use the same kind.")
-        if self.has_state and state["loader"] is not None:
-            self.data.load_state_dict(state["loader"])
         if own:
             self._set_generators(state["generators"])
+        if self.has_state and state["loader"] is not None:
+            self.data.load_state_dict(state["loader"])
         self._largest, self._resumed = state["largest"], state if state["taken"] else None

@@ -71,7 +71,7 @@ def _claim(run: Run, checkpoint: Path, resume: bool, stack: contextlib.ExitStack
         stack.callback(lambda: run_folder.discard(out) if not run.step else None)
         stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
         stack.callback((out / ".lock").unlink, missing_ok=True)
-        for left in (*out.glob(".*.partial"), *checkpoint.parent.glob(".*.partial")):  # by a run that was killed
+        for left in {*out.glob(".*.partial"), *checkpoint.parent.glob(".*.partial")}:  # by a run that was killed
             left.unlink()
         run_folder.set_aside(out)
     except filelock.Timeout:
