@@ -4,8 +4,14 @@ Each recipe takes the data's path and a number of workers, and yields batches of
 get one long list of the files, so that none of them pays for the end of an epoch.
 """
 
+import itertools
 import math
+import os
+import queue
 import random
+import subprocess
+import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -20,18 +26,76 @@ def files_in(folder):
     return files * math.ceil(50_000 / len(files))
 
 
-def stoker(folder, workers):
-    """Stoker"""
+def batches_of(data, workers, size=BATCH):
     import stoker
-    from stoker import vision
 
-    steps = vision.RandomResizedCrop(224), vision.RandomHorizontalFlip(), vision.Normalize(MEAN, STD)
-    loader = stoker.Loader(stoker.open(folder).shuffle().map(*steps).batch(BATCH, drop_last=True), workers=workers)
+    loader = stoker.Loader(data.batch(size, drop_last=True), workers=workers)
     while True:
         yield from (batch["image"] for batch in loader)
 
 
-def _dataloader(folder, workers, **how):
+def operators():
+    from stoker import vision
+
+    return vision.RandomResizedCrop(224), vision.RandomHorizontalFlip(), vision.Normalize(MEAN, STD)
+
+
+def stoker(folder, workers):
+    """Stoker"""
+    import stoker
+
+    os.environ["STOKER_SEEK_INDEX"] = "off"  # so that every epoch is like the first
+    return batches_of(stoker.open(folder).shuffle().map(*operators()), workers)
+
+
+def stoker_indexed(folder, workers):
+    """Stoker, indexed"""
+    import stoker
+
+    subprocess.run([sys.executable, "-m", "stoker", "index", folder], check=True, stdout=sys.stderr)
+    return batches_of(stoker.open(folder).shuffle().map(*operators()), workers)
+
+
+def stoker_cached(folder, workers):
+    """Stoker, decoded cache"""
+    import stoker
+
+    data = stoker.open(folder).cache()
+    list(data)
+    return batches_of(data.shuffle().map(*operators()), workers)
+
+
+def bare(folder, workers):
+    """No loader: threads that decode whole files from memory, and call Stoker's kernel"""
+    import simplejpeg
+
+    from stoker.kernels.randomness import derive_each
+    from stoker.vision.window import Chain
+
+    chain, contents = Chain(), [Path(path).read_bytes() for path in dict.fromkeys(files_in(folder))]
+    for salt, operator in enumerate(operators()):
+        operator._add_to(chain, salt)
+    [window], done = chain.passes, queue.SimpleQueue()
+    render, sizes = window.renderer(3, False), np.array([simplejpeg.decode_jpeg_header(c)[:2] for c in contents])
+
+    def work(rng):
+        out, slots, memory = np.empty((BATCH, *SHAPE), np.float32), np.arange(BATCH), np.empty(1 << 28, np.uint8)
+        while True:
+            chosen = rng.integers(len(contents), size=BATCH)
+            windows = window.place(
+                derive_each(rng.integers(1 << 63, size=BATCH, dtype=np.uint64), slots), sizes[chosen]
+            )
+            for n, number in enumerate(chosen.tolist()):
+                pixels = simplejpeg.decode_jpeg(contents[number], buffer=memory)
+                render(pixels, slots[:1], windows[n : n + 1], out.reshape(-1), slots[n : n + 1])
+            done.put(out)
+
+    for seed in range(workers):
+        threading.Thread(target=work, args=[np.random.default_rng(seed)], daemon=True).start()
+    return (done.get() for _ in itertools.count())
+
+
+def image_folder(folder, workers, **how):
     from torch.utils.data import DataLoader
     from torchvision.datasets import ImageFolder
 
@@ -47,18 +111,45 @@ def dataloader(folder, workers):
     from torchvision import transforms as t
 
     steps = [t.RandomResizedCrop(224), t.RandomHorizontalFlip(), t.ToTensor(), t.Normalize(MEAN, STD)]
-    return _dataloader(folder, workers, transform=t.Compose(steps))
+    return image_folder(folder, workers, transform=t.Compose(steps))
 
 
-def dataloader_v2(folder, workers):
-    """DataLoader, decode_image, v2 on uint8"""
+def v2_steps(on_bytes=(), on_floats=()):
     import torch
-    from torchvision.io import decode_image
     from torchvision.transforms import v2
 
-    to_float = v2.ToDtype(torch.float32, scale=True)
-    steps = [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), to_float, v2.Normalize(MEAN, STD, inplace=True)]
-    return _dataloader(folder, workers, transform=v2.Compose(steps), loader=lambda path: decode_image(path, "RGB"))
+    first = v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), *on_bytes
+    return v2.Compose(
+        [*first, v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True), *on_floats]
+    )
+
+
+def dataloader_v2(folder, workers, **more):
+    """DataLoader, decode_image, v2 on uint8"""
+    from torchvision.io import decode_image
+
+    return image_folder(folder, workers, transform=v2_steps(**more), loader=lambda path: decode_image(path, "RGB"))
+
+
+def box_by_tensorflow(shape):
+    import tensorflow as tf
+
+    return tf.image.sample_distorted_bounding_box(
+        shape,
+        tf.zeros([0, 0, 4]),
+        min_object_covered=0,
+        aspect_ratio_range=RATIO,
+        area_range=SCALE,
+        max_attempts=10,
+        use_image_if_no_bounding_boxes=True,
+    )[:2]
+
+
+def finished_by_tensorflow(image, antialias):
+    import tensorflow as tf
+
+    image = tf.image.random_flip_left_right(tf.image.resize(image, (224, 224), antialias=antialias))
+    return (tf.transpose(image, (2, 0, 1)) - 255 * MEAN[:, None, None]) / (255 * STD[:, None, None])
 
 
 def tfdata(folder, workers, antialias=True):
@@ -67,18 +158,9 @@ def tfdata(folder, workers, antialias=True):
 
     def load(path):
         data = tf.io.read_file(path)
-        start, size, _ = tf.image.sample_distorted_bounding_box(
-            tf.io.extract_jpeg_shape(data),
-            tf.zeros([0, 0, 4]),
-            min_object_covered=0,
-            aspect_ratio_range=RATIO,
-            area_range=SCALE,
-            max_attempts=10,
-            use_image_if_no_bounding_boxes=True,
-        )
+        start, size = box_by_tensorflow(tf.io.extract_jpeg_shape(data))
         image = tf.io.decode_and_crop_jpeg(data, tf.concat([start[:2], size[:2]], 0), channels=3)
-        image = tf.image.random_flip_left_right(tf.image.resize(image, (224, 224), antialias=antialias))
-        return (tf.transpose(image, (2, 0, 1)) - 255 * MEAN[:, None, None]) / (255 * STD[:, None, None])
+        return finished_by_tensorflow(image, antialias)
 
     files = files_in(folder)
     data = tf.data.Dataset.from_tensor_slices(files).shuffle(len(files)).repeat()
@@ -106,7 +188,7 @@ def dali(folder, workers):
         yield running.run()[0]
 
 
-def _normalised(pixels):
+def normalised(pixels):
     """uint8 H x W x 3 to float32 3 x H x W, in the fastest way that NumPy has."""
     image = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
     image *= (1 / (255 * STD))[:, None, None]
@@ -121,24 +203,33 @@ def mlx_data(folder, workers):
     samples = dx.buffer_from_vector([{"image": path.encode()} for path in files_in(folder)]).shuffle().to_stream()
     samples = samples.repeat(-1).load_image("image").image_random_area_crop("image", SCALE, RATIO)
     samples = samples.image_resize("image", 224, 224).image_random_h_flip("image", 0.5)
-    batches = samples.key_transform("image", _normalised).batch(BATCH).prefetch(2 * workers, workers)
+    batches = samples.key_transform("image", normalised).batch(BATCH).prefetch(2 * workers, workers)
     return (batch["image"] for batch in batches)
 
 
-def _with_opencv(path):
-    import cv2
-
-    image = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
-    height, width = h, w = image.shape[:2]
+def random_box(height, width):
+    h, w = height, width
     for _ in range(10):
         area, ratio = height * width * random.uniform(*SCALE), math.exp(random.uniform(*map(math.log, RATIO)))
         tried = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
         if 0 < tried[0] <= height and 0 < tried[1] <= width:
             h, w = tried
             break
-    top, left = random.randint(0, height - h), random.randint(0, width - w)
+    return random.randint(0, height - h), random.randint(0, width - w), h, w
+
+
+def _with_opencv(path):
+    import cv2
+
+    return cropped_by_opencv(cv2.imread(path, cv2.IMREAD_COLOR_RGB))
+
+
+def cropped_by_opencv(image):
+    import cv2
+
+    top, left, h, w = random_box(*image.shape[:2])
     image = cv2.resize(image[top : top + h, left : left + w], (224, 224), interpolation=cv2.INTER_LINEAR)
-    return _normalised(cv2.flip(image, 1) if random.random() < 0.5 else image)
+    return normalised(cv2.flip(image, 1) if random.random() < 0.5 else image)
 
 
 def grain_opencv(folder, workers):
@@ -165,4 +256,28 @@ def spdl_opencv(folder, workers):
         yield from pipeline
 
 
-RECIPES = [stoker, dataloader, dataloader_v2, tfdata, tfdata_aliased, dali, mlx_data, grain_opencv, spdl_opencv]
+def spdl(folder, workers):
+    """SPDL threads, its own decoder and filters"""
+    import spdl.io
+    from spdl.pipeline import PipelineBuilder
+
+    def load(path):
+        packets = spdl.io.demux_image(path)
+        top, left, h, w = random_box(packets.codec.height, packets.codec.width)
+        flip = ",hflip" if random.random() < 0.5 else ""
+        filters = f"crop={w}:{h}:{left}:{top},scale=224:224:flags=bilinear{flip},format=pix_fmts=rgb24"
+        return spdl.io.decode_packets(packets, filter_desc=filters)
+
+    def load_batch(paths):
+        images = spdl.io.to_numpy(spdl.io.convert_frames(list(map(load, paths))))
+        return np.stack(list(map(normalised, images)))
+
+    files = files_in(folder)
+    builder = PipelineBuilder().add_source(iter(lambda: random.choice(files), None))
+    pipeline = builder.aggregate(BATCH).pipe(load_batch, concurrency=workers).add_sink(3).build(num_threads=workers)
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
+RECIPES = [stoker, stoker_indexed, stoker_cached, bare, dataloader, dataloader_v2, tfdata, tfdata_aliased, dali]
+RECIPES += [mlx_data, grain_opencv, spdl, spdl_opencv]

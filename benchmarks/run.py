@@ -10,10 +10,12 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from stoker.host.cores import available_cores
 
+ON_PHOTOS, ON_CIFAR = ["photos", "decoded", "augmented"], ["small", "enlarged", "whitened"]
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
@@ -21,7 +23,9 @@ def measure(work, recipe, folder, options):
     """The figures of one run in a fresh process, or the reason why there are none."""
     arguments = [work, recipe, folder, str(options.workers), str(options.seconds)]
     command = [sys.executable, Path(__file__).with_name("measure.py"), *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | QUIET, check=False)
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | QUIET | {"STOKER_CACHE": cache}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     if done.returncode:
         return (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]
     return json.loads(done.stdout.splitlines()[-1])
@@ -63,13 +67,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--photos", help="a folder with one subfolder of JPEGs for each class")
     parser.add_argument("--cifar", help="a folder of CIFAR-10's binary batches")
-    parser.add_argument("--work", nargs="+", choices=["photos", "small", "whitened"], help="default: all")
+    parser.add_argument("--work", nargs="+", choices=ON_PHOTOS + ON_CIFAR, help="default: all")
     parser.add_argument("--only", nargs="+", metavar="RECIPE", help="the peers to run; default: all")
     parser.add_argument("--workers", type=int, default=available_cores())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6, help="timed in each run")
     options = parser.parse_args()
-    folders = {"photos": options.photos, "small": options.cifar, "whitened": options.cifar}
+    folders = dict.fromkeys(ON_PHOTOS, options.photos) | dict.fromkeys(ON_CIFAR, options.cifar)
     chosen = {name: folder for name, folder in folders.items() if folder and name in (options.work or folders)}
     if not chosen or options.rounds < 1:
         parser.error("give --photos, --cifar or both, and at least one round")

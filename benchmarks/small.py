@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from photos import batches_of
 
 BATCH, SHAPE = 250, (3, 32, 32)
 MEAN, STD = np.float32([0.4914, 0.4822, 0.4465]), np.float32([0.247, 0.243, 0.261])
@@ -20,9 +21,7 @@ def stoker(folder, workers):
     from stoker import vision
 
     steps = vision.RandomCrop(32, padding=4), vision.RandomHorizontalFlip(), vision.Normalize(MEAN, STD)
-    loader = stoker.Loader(stoker.open(folder).shuffle().map(*steps).batch(BATCH, drop_last=True), workers=workers)
-    while True:
-        yield from (batch["image"] for batch in loader)
+    return batches_of(stoker.open(folder).shuffle().map(*steps), workers, BATCH)
 
 
 def dataloader(folder, workers):

@@ -1,8 +1,9 @@
 """A fused chain gives the bytes of its operators applied one by one to whole images."""
 
+from itertools import chain
+
 import numpy as np
 import pytest
-import simplejpeg
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -24,11 +25,14 @@ geometry = st.one_of(
     st.builds(vision.RandomAffine, st.just(20), st.just((0.1, 0.1)), subpixel=st.booleans()),
     st.builds(vision.RGB),
 )
-before = st.lists(geometry | st.just(vision.ColorJitter(0.3, 0.3, 0.3, 0.1)), min_size=1, max_size=5)
-after = st.lists(geometry | st.just(vision.Normalize(0.1, 2)), max_size=2).map(
-    lambda more: [vision.Normalize(0.4, 0.3), *more]
+colour = st.sampled_from([vision.ColorJitter(0.3, 0.3, 0.3, 0.1), vision.RandAugment(), vision.RandomErasing(value=9)])
+floats = st.sampled_from([vision.Normalize(0.1, 2), vision.RandomErasing(value="random"), vision.ToDtype("float32")])
+endings = st.builds(
+    vision.ToDtype, st.sampled_from(["float32", "float16", "bfloat16"]), st.booleans(), channels_last=st.booleans()
 )
-chains = st.tuples(before, st.just([]) | after).map(lambda parts: parts[0] + parts[1])
+before = st.lists(geometry | colour, min_size=1, max_size=5)
+after = st.lists(geometry | floats, max_size=2).map(lambda more: [vision.Normalize(0.4, 0.3), *more])
+chains = st.tuples(before, st.just([]) | after, st.lists(endings, max_size=1)).map(lambda parts: [*chain(*parts)])
 
 
 @pytest.fixture(scope="module")
@@ -67,21 +71,6 @@ def test_whitened_bytes_do_not_depend_on_the_batch_size():
     [whole] = epoch(data.batch(50))
     assert np.array_equal(whole["image"], np.concatenate([batch["image"] for batch in epoch(data.batch(7))]))
     assert np.array_equal(whole["image"], [sample["image"] for sample in data])
-
-
-def test_a_jpeg_is_decoded_no_further_than_its_crop(tmp_path, monkeypatch):
-    decode, decoded = simplejpeg.decode_jpeg, []
-
-    def watched(*args, **options):
-        decoded.append(len(pixels := decode(*args, **options)))
-        return pixels
-
-    monkeypatch.setattr(simplejpeg, "decode_jpeg", watched)
-    data = stoker.open(save(tmp_path / "tall.jpg", photo(400, 100)))
-    epoch(data.map(vision.CenterCrop(50), vision.Resize(20)), workers=0)
-    epoch(data.map(vision.Resize(50), vision.CenterCrop(50)), workers=0)
-    assert decoded[0] == 225 + 2
-    assert 250 < decoded[1] < 260
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

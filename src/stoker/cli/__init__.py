@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import bench, compare, evaluate, pack, pipe, predict, profile, report, train
+from stoker.cli import bench, compare, evaluate, index, pack, pipe, predict, profile, report, train
 from stoker.errors import StokerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -14,6 +14,7 @@ app.command(context_settings=profile.PARSING)(profile.profile)
 app.command()(report.report)
 app.command()(compare.compare)
 app.command()(bench.bench)
+app.command()(index.index)
 app.command()(pack.pack)
 app.command()(pipe.pipe)
 app.command()(train.train)

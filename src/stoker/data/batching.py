@@ -112,7 +112,7 @@ class Context:
         if assignment.after_batch:
             first = min(pieces, key=lambda piece: piece.slots[0])
             source, zero = (
-                Listed([value], [f"the batch that begins with {first.name(0)}"]),
+                Listed([value], [f"the batch that begins with {first.name(0)}"], is_ours=memory is not None),
                 np.zeros(1, np.int64),
             )
             piece = Work(assignment.after_batch, source, zero, first.keys[:1], zero).run(None, task)

@@ -108,11 +108,14 @@ class Kept:
             limit = int(_DISK_SHARE * shutil.disk_usage(there).free) + (path.stat().st_size if path.exists() else 0)
         return Shelf(path, len(self._source), int((limit or 0) * self._share))
 
-    def fill(self, piece: Piece, make: Callable[[Piece, None], Piece]) -> None:
-        """Give the piece its samples. `make` runs the steps for those that are not kept."""
+    def fill(self, piece: Piece, make: Callable[[Piece, None], Piece], lent: str | None) -> None:
+        """Give the piece its samples. `make` runs the steps for those that are not kept.
+
+        The field `lent` is only read by the next step, and then replaced, so it need not be copied.
+        """
         store = self._shelf or self.renew()
         indices = piece.indices.tolist()
-        records = [self._read(store, index) for index in indices]
+        records = [self._read(store, index, lent) for index in indices]
         missing = np.array([i for i, record in enumerate(records) if record is None], np.int64)
         piece.clock.lap("read cache", len(indices) - len(missing))
         if len(missing):
@@ -151,10 +154,10 @@ class Kept:
                 self._changes_itself = self._has_users_code and self._describe_work() != self._fingerprint
 
     @staticmethod
-    def _read(store: Shelf, index: int) -> Any:
-        data = store.get(index)
+    def _read(store: Shelf, index: int, lent: str | None) -> Any:
+        data = store.get(index) if lent is None else store.view(index)
         try:
-            record = None if data is None else sample_bytes.decode(data, trusted=store.path is None)
+            record = None if data is None else sample_bytes.decode(data, store.path is None, lent)
             return record if record is not None and unchanged(record[0]) else None
         except (ValueError, TypeError, LookupError, AttributeError):  # not written by us
             return None

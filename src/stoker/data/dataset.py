@@ -79,6 +79,8 @@ class Dataset:
         for step in steps:
             if isinstance(step, Operator):
                 step._check_ready()
+                if step._needs_batches and not self._recipe.has(Batch):
+                    raise UsageError(f"{type(step).__name__} mixes the samples of a batch. Put it after batch(n).")
             elif isinstance(step, type) and issubclass(step, Operator):
                 raise UsageError(f"map needs an operator, not its class. Write {step.__name__}(...).")
             elif not callable(step):

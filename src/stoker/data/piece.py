@@ -53,11 +53,12 @@ class Piece:
         self.task = task
         self.clock: Clock = task.clock
         self.part = ""
+        self.is_shared = False  # a user's code has made its samples, and may have kept their arrays
         self.samples: list[Any] | None = None
         self.table: dict[str, Rows] = {}
         self.failures: list[Failure] = []
         self.files: dict[int, Stamps] | None = None  # that each slot has read, on its way into a cache
-        self._leaving: set[int] = set()
+        self.leaving: set[int] = set()
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -65,12 +66,12 @@ class Piece:
     def name(self, i: int) -> str:
         return self.source.name(int(self.indices[i])) + ("" if self.source.names_itself else self.part)
 
-    def each(self, step: str, function: Callable[[int], Any]) -> list[Any]:
-        """`function(i)` for each sample. One that fails gets None, and leaves at the next `sweep`."""
+    def each(self, step: str, function: Callable[[int], Any], among: list[int] | None = None) -> list[Any]:
+        """`function(i)` for each sample, or for some. One that fails gets None, and leaves at the next `sweep`."""
         results: list[Any] = [None] * len(self)
-        for i in range(len(self)):
+        for i in range(len(self)) if among is None else among:
             self.task.begin(self.name, i)
-            if i not in self._leaving:
+            if i not in self.leaving:
                 try:
                     results[i] = function(i) if self.files is None else self._noting_files(function, i)
                 except Exception as error:
@@ -114,14 +115,14 @@ class Piece:
         self.drop(i)
 
     def drop(self, i: int) -> None:
-        self._leaving.add(i)
+        self.leaving.add(i)
 
     def sweep(self) -> None:
         """Remove the samples that failed or were dropped."""
-        if not self._leaving:
+        if not self.leaving:
             return
-        kept = [i for i in range(len(self)) if i not in self._leaving]
-        self._leaving = set()
+        kept = [i for i in range(len(self)) if i not in self.leaving]
+        self.leaving = set()
         self.indices, self.keys, self.slots = self.indices[kept], self.keys[kept], self.slots[kept]
         self.table = {field: Rows(rows.column, rows.indices[kept]) for field, rows in self.table.items()}
         if self.samples is not None:

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from stoker.data.workers import WATCH_S, Job, Workers
 
 T = TypeVar("T")
+_STEPS_TO_BE_AHEAD = 4  # or as many as one pause of the loop could have left ready
 
 
 class Prefetcher(Generic[T]):
@@ -21,6 +22,7 @@ class Prefetcher(Generic[T]):
         self.tasks_each = 1
         self.ran_dry = False  # the workers have finished all that they were allowed to start
         self._jobs, self._feeder = jobs, feeder
+        self._ready_in_a_row = 0
         self._held: deque[Job[T] | BaseException | None] = deque()
         self._changed = threading.Condition()
         self._feeding = self._drawing = self._exhausted = False
@@ -76,6 +78,9 @@ class Prefetcher(Generic[T]):
         if not self._await_entry():
             return None
         entry = self._held[0]
+        if isinstance(entry, Job):
+            self._ready_in_a_row = self._ready_in_a_row + 1 if self._finished(entry) else 0
+            self.workers.is_ahead = self._ready_in_a_row > max(self.depth, _STEPS_TO_BE_AHEAD)
         try:
             if isinstance(entry, BaseException):
                 raise entry

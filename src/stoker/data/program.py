@@ -10,13 +10,13 @@ from stoker.data.cache import Kept
 from stoker.data.memory import BatchMemory
 from stoker.data.piece import Piece, Rows, Stage
 from stoker.data.recipe import ENDLESS, Cache, Change, Filter, Map, Operator, Relabel, is_random
-from stoker.data.sources import Columns, Records, Source
+from stoker.data.sources import Columns, Listed, Records, Source
 from stoker.data.tree import like
 from stoker.data.workers import Guard
 from stoker.errors import UsageError
 
 # Small enough to share one batch among all cores, large enough that handing it out costs little.
-_PIECE_SAMPLES = 8
+_PIECE_SAMPLES, _FUSED_PIECE_SAMPLES = 8, 16
 _PIECE_BYTES = 4 << 20
 
 
@@ -52,7 +52,8 @@ class Program:
         columns = source.columns if isinstance(source, Columns) else {}
         arrays = [column for column in columns.values() if isinstance(column, np.ndarray)]
         if self._cached or not arrays or len(arrays) < len(columns):
-            return _PIECE_SAMPLES
+            is_fused = self._stages and all(hasattr(stage, "replaces") for stage in self._stages)
+            return _FUSED_PIECE_SAMPLES if is_fused and not source.is_users else _PIECE_SAMPLES
         if source not in self._piece_sizes:
             by_bytes = _PIECE_BYTES * len(source) // max(1, sum(array.nbytes for array in arrays))
             sizes = [by_bytes, *(stage.piece_size(columns) or 0 for stage in self._stages)]
@@ -61,8 +62,10 @@ class Program:
 
     def run(self, piece: Piece, batch: BatchMemory | None) -> Piece:
         source, piece.part = piece.source, self.part
+        piece.is_shared = not (isinstance(source, Listed) and source.is_ours)
         if self._cached is not None:
-            self._cached[0].fill(piece, self._cached[1].run)
+            lent = getattr(self._stages[0], "replaces", None) if self._stages else None
+            self._cached[0].fill(piece, self._cached[1].run, lent)
         elif isinstance(source, Records):
             source.load(piece)
             piece.sweep()
@@ -153,6 +156,7 @@ class _Call:
             return result
 
         piece.samples = piece.each_of_users(self._name, call, self._guard, self._step.place)
+        piece.is_shared = True
         piece.clock.lap(self._name, len(piece))
 
 

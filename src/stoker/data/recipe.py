@@ -25,6 +25,7 @@ class Operator(ABC):
     """A built-in step. It is data, so a run of operators can be planned as a whole."""
 
     _is_random = False
+    _needs_batches = False
     _parses = False  # it makes the fields of samples, which may then vary in length
 
     @staticmethod

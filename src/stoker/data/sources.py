@@ -159,8 +159,9 @@ class Listed(Source):
 
     names_itself = True
 
-    def __init__(self, values: Sequence[Any], names: Sequence[str]) -> None:
-        self._values, self._names = values, names
+    def __init__(self, values: Sequence[Any], names: Sequence[str], is_ours: bool = False) -> None:
+        """`is_ours` says that nothing else holds their arrays, so that a step may change them in place."""
+        self._values, self._names, self.is_ours = values, names, is_ours
         self.record_bytes = 1 + len(values[0]) if type(values[0]) is bytes else 0
 
     def __len__(self) -> int:

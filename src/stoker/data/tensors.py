@@ -29,6 +29,8 @@ def tensors_for(device: Any) -> "Tensors":
 
 
 def _as_tensor(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "V" and leaf.dtype.name == "bfloat16":
+        return _as_tensor(leaf.view(np.int16)).view(torch.bfloat16)
     if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
         return leaf
     # A user's step may return an array that torch cannot share: flipped, read-only or big-endian.

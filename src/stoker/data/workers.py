@@ -68,6 +68,7 @@ class Task:
     def __init__(self, workers: "Workers") -> None:
         self.clock, self.draws = Clock(), workers.draws
         self.announces = workers.announce is not None
+        self.has_time_to_spare = workers.is_ahead  # for work that only later epochs gain by
         self._workers = workers
 
     def check(self) -> None:
@@ -178,6 +179,7 @@ class Workers:
 
     def __init__(self, ledger: Ledger, draws: Draws) -> None:
         self.count, self.ledger, self.draws = 0, ledger, draws
+        self.is_ahead = False  # of the training loop, for several steps now
         self.abroad: Abroad | None = None
         self.announce: Callable[[str], None] | None = None
         self.stopping = threading.Event()

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stoker.errors import DataError
+from stoker.formats.decoding import Decoding
 
 Pixels = NDArray[np.uint8]
 _REMEDY = "Replace or remove the file."
@@ -22,7 +23,8 @@ def _other_formats() -> list[str]:
     return [name for name in Image.ID if name not in _RUNS_CODE and name not in _COMMON]
 
 
-def decode(data: bytes, mode: str, exif: bool, scale_deep: bool = True) -> Pixels:
+def decode(data: bytes, decoding: Decoding) -> Pixels:
+    mode, scale_deep = decoding.mode, decoding.scale_deep
     if not data:
         raise DataError(f"the file is empty. {_REMEDY}")
     try:
@@ -30,8 +32,10 @@ def decode(data: bytes, mode: str, exif: bool, scale_deep: bool = True) -> Pixel
             image = Image.open(io.BytesIO(data), formats=_COMMON)
         except UnidentifiedImageError:
             image = Image.open(io.BytesIO(data), formats=_other_formats())
+        if decoding.draft:
+            image.draft(None, (decoding.draft, decoding.draft))
         image.load()
-        if exif:
+        if decoding.exif:
             ImageOps.exif_transpose(image, in_place=True)
         return to_pixels(image if scale_deep or image.mode == "P" else image.convert(mode), mode)
     except UnidentifiedImageError as error:

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.kernels.jit import helper, kernel
+from stoker.kernels.jit import helper, kernel, leaf, outlined
 from stoker.kernels.pixels import CONSTANT, EDGE, OUTSIDE, Layout, fold
 from stoker.kernels.randomness import Indices, Keys, derive, uniform
 
 # Rows of `ranges`, each a low and a high bound. Angles are in degrees and shifts in pixels.
 ANGLE, SHIFT_X, SHIFT_Y, SCALE, SHEAR_X, SHEAR_Y = range(6)
+_ONE = 65536.0  # in fixed point
 Matrix = tuple[float, float, float, float, float, float]
 
 
@@ -32,9 +33,80 @@ def _draw(key: Any, ranges: NDArray[np.float64], centre: tuple[float, float], su
     return xx, xy, xx * x + xy * y + centre[0], yx, yy, yx * x + yy * y + centre[1]
 
 
-@helper
+@leaf
 def _fixed(value: float) -> float:
-    return math.floor(value * 65536.0 + 0.5) / 65536.0
+    return math.floor(value * _ONE + 0.5) / _ONE
+
+
+@leaf
+def _nearest_bytes(source: Any, image: int, layout: Layout, matrix: Matrix, fill: Any, out: Any, to: int) -> None:
+    """The usual case, in whole numbers: H x W x 3, a constant border, and a matrix in 16.16 fixed point."""
+    height, width = layout[:2]
+    xx, xy, x0, yx, yy, y0 = matrix
+    across, down, (red, green, blue) = int(xx * _ONE), int(yx * _ONE), (fill[0], fill[1], fill[2])
+    for y in range(height):
+        u, v = int((x0 + xy * y) * _ONE), int((y0 + yy * y) * _ONE)
+        for _ in range(width):
+            pixel = red, green, blue
+            if np.uintp(u >> 16) < np.uintp(width) and np.uintp(v >> 16) < np.uintp(height):
+                at = image + ((v >> 16) * width + (u >> 16)) * 3
+                pixel = source[np.uintp(at)], source[np.uintp(at + 1)], source[np.uintp(at + 2)]
+            out[np.uintp(to)], out[np.uintp(to + 1)], out[np.uintp(to + 2)] = pixel
+            u, v, to = u + across, v + down, to + 3
+
+
+@outlined
+def warp_one(
+    source: Any,
+    image: int,
+    layout: Layout,
+    matrix: Matrix,
+    bilinear: bool,
+    border: int,
+    fill: Any,
+    out: Any,
+    target: int,
+) -> None:
+    """From the image at offset `image` to that at `target`. `matrix` maps output to source coordinates."""
+    height, width, channels, row_stride, column_stride, channel_stride = layout
+    rounding = 0.5 if out.itemsize == 1 else 0.0
+    # With a constant border, as in Pillow, a point is either outside or mixed from real pixels alone.
+    neighbours = EDGE if border == CONSTANT else border
+    xx, xy, x0, yx, yy, y0 = matrix
+    x0, y0 = x0 + 0.5 * xx + 0.5 * xy, y0 + 0.5 * yx + 0.5 * yy  # pixel centres
+    if not bilinear and (xy != 0 or yx != 0):  # Pillow picks nearest pixels in 16.16 fixed point
+        xx, xy, x0, yx, yy, y0 = _fixed(xx), _fixed(xy), _fixed(x0), _fixed(yx), _fixed(yy), _fixed(y0)
+    is_fixed = (xx, xy, x0, yx, yy, y0) == (_fixed(xx), _fixed(xy), _fixed(x0), _fixed(yx), _fixed(yy), _fixed(y0))
+    is_small = max(abs(xx), abs(xy), abs(x0), abs(yx), abs(yy), abs(y0)) < _ONE
+    if is_fixed and is_small and not bilinear and border == CONSTANT and channels == column_stride == 3:
+        _nearest_bytes(source, image, layout, (xx, xy, x0, yx, yy, y0), fill, out, target)
+        return
+    for y in range(height):
+        for x in range(width):
+            u, v = x0 + xx * x + xy * y, y0 + yx * x + yy * y
+            to = target + y * row_stride + x * column_stride
+            column, row = fold(math.floor(u), width, border), fold(math.floor(v), height, border)
+            if column == OUTSIDE or row == OUTSIDE:
+                for c in range(channels):
+                    out[np.uintp(to + c * channel_stride)] = fill[c]
+            elif not bilinear:
+                at = image + row * row_stride + column * column_stride
+                for c in range(channels):
+                    out[np.uintp(to + c * channel_stride)] = source[np.uintp(at + c * channel_stride)]
+            else:
+                column, row = math.floor(u - 0.5), math.floor(v - 0.5)
+                across, down = u - 0.5 - column, v - 0.5 - row
+                left = fold(column, width, neighbours) * column_stride
+                right = fold(column + 1, width, neighbours) * column_stride
+                top = image + fold(row, height, neighbours) * row_stride
+                bottom = image + fold(row + 1, height, neighbours) * row_stride
+                for c in range(channels):
+                    at = c * channel_stride
+                    upper = source[np.uintp(top + left + at)] * (1 - across)
+                    upper += source[np.uintp(top + right + at)] * across
+                    lower = source[np.uintp(bottom + left + at)] * (1 - across)
+                    lower += source[np.uintp(bottom + right + at)] * across
+                    out[np.uintp(to + at)] = upper * (1 - down) + lower * down + rounding
 
 
 @kernel
@@ -54,39 +126,7 @@ def warp(
     slots: Indices,
 ) -> None:
     """Write a warp of image `rows[i]` to image `slots[i]` of `out`, which has the same layout."""
-    height, width, channels, row_stride, column_stride, channel_stride = layout
-    rounding = 0.5 if out.itemsize == 1 else 0.0
-    # With a constant border, as in Pillow, a point is either outside or mixed from real pixels alone.
-    neighbours = EDGE if border == CONSTANT else border
+    size = layout[0] * layout[1] * layout[2]
     for i in range(len(rows)):
-        xx, xy, x0, yx, yy, y0 = _draw(derive(keys[i], salt), ranges, centre, subpixel)
-        x0, y0 = x0 + 0.5 * xx + 0.5 * xy, y0 + 0.5 * yx + 0.5 * yy  # pixel centres
-        if not bilinear and (xy != 0 or yx != 0):  # Pillow picks nearest pixels in 16.16 fixed point
-            xx, xy, x0, yx, yy, y0 = _fixed(xx), _fixed(xy), _fixed(x0), _fixed(yx), _fixed(yy), _fixed(y0)
-        image, target = rows[i] * height * width * channels, slots[i] * height * width * channels
-        for y in range(height):
-            for x in range(width):
-                u, v = x0 + xx * x + xy * y, y0 + yx * x + yy * y
-                to = target + y * row_stride + x * column_stride
-                column, row = fold(math.floor(u), width, border), fold(math.floor(v), height, border)
-                if column == OUTSIDE or row == OUTSIDE:
-                    for c in range(channels):
-                        out[np.uintp(to + c * channel_stride)] = fill[c]
-                elif not bilinear:
-                    at = image + row * row_stride + column * column_stride
-                    for c in range(channels):
-                        out[np.uintp(to + c * channel_stride)] = source[np.uintp(at + c * channel_stride)]
-                else:
-                    column, row = math.floor(u - 0.5), math.floor(v - 0.5)
-                    across, down = u - 0.5 - column, v - 0.5 - row
-                    left = fold(column, width, neighbours) * column_stride
-                    right = fold(column + 1, width, neighbours) * column_stride
-                    top = image + fold(row, height, neighbours) * row_stride
-                    bottom = image + fold(row + 1, height, neighbours) * row_stride
-                    for c in range(channels):
-                        at = c * channel_stride
-                        upper = source[np.uintp(top + left + at)] * (1 - across)
-                        upper += source[np.uintp(top + right + at)] * across
-                        lower = source[np.uintp(bottom + left + at)] * (1 - across)
-                        lower += source[np.uintp(bottom + right + at)] * across
-                        out[np.uintp(to + at)] = upper * (1 - down) + lower * down + rounding
+        matrix = _draw(derive(keys[i], salt), ranges, centre, subpixel)
+        warp_one(source, rows[i] * size, layout, matrix, bilinear, border, fill, out, slots[i] * size)

@@ -16,13 +16,13 @@ Bytes = NDArray[np.uint8]
 
 
 @helper
-def _blend(base: Any, value: Any, factor: Any) -> Any:
+def blend(base: Any, value: Any, factor: Any) -> Any:
     mixed = np.float32(base) + factor * (np.float32(value) - np.float32(base))
     return np.int32(min(max(mixed, np.float32(0)), np.float32(255)))
 
 
 @helper
-def _luma(red: Any, green: Any, blue: Any) -> Any:
+def luma(red: Any, green: Any, blue: Any) -> Any:
     return np.int32((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16)
 
 
@@ -30,8 +30,8 @@ def _luma(red: Any, green: Any, blue: Any) -> Any:
 def _saturate(red: Bytes, green: Bytes, blue: Bytes, factor: Any) -> None:
     for p in range(len(red)):
         r, g, b = red[p], green[p], blue[p]
-        grey = _luma(r, g, b)
-        red[p], green[p], blue[p] = _blend(grey, r, factor), _blend(grey, g, factor), _blend(grey, b, factor)
+        grey = luma(r, g, b)
+        red[p], green[p], blue[p] = blend(grey, r, factor), blend(grey, g, factor), blend(grey, b, factor)
 
 
 @helper
@@ -105,10 +105,10 @@ def jitter(
             else:
                 total = 0
                 for p in range(pixels if change == CONTRAST else 0):
-                    total += _luma(red[p], green[p], blue[p])
+                    total += luma(red[p], green[p], blue[p])
                 base = int(total / pixels + 0.5)
                 for p in range(size):
-                    planes[p] = _blend(base, planes[p], np.float32(factor))
+                    planes[p] = blend(base, planes[p], np.float32(factor))
         if channels == 3:
             for p in range(pixels):
                 target[3 * p], target[3 * p + 1], target[3 * p + 2] = red[p], green[p], blue[p]

@@ -8,17 +8,15 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from stoker.kernels.jit import kernel, leaf
+from stoker.kernels.jit import FEATURES, kernel, leaf
 
 Bytes = NDArray[np.uint8]
 _POLYNOMIAL, _MASK_DELTA = 0x82F63B78, 0xA282EAD8
-_FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
-_ON_X86 = "+sse4.2" in _FEATURES
-_IN_HARDWARE = (_ON_X86 or "+crc" in _FEATURES) and not numba.config.DISABLE_JIT
+_ON_X86 = "+sse4.2" in FEATURES
+_IN_HARDWARE = (_ON_X86 or "+crc" in FEATURES) and not numba.config.DISABLE_JIT
 _TABLE = np.arange(256)
 for _ in range(8):
     _TABLE = (_TABLE >> 1) ^ ((_TABLE & 1) * _POLYNOMIAL)

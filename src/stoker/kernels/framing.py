@@ -1,18 +1,12 @@
-"""Find, read and check many framed records in one call. Whatever is unusual is left to `formats.framing`."""
-
-from typing import Any
+"""Find and check many framed records in one call. Whatever is unusual is left to `formats.framing`."""
 
 import numpy as np
-from numba import types
 
 from stoker.kernels.crc import Bytes, masked
 from stoker.kernels.jit import kernel, leaf
 from stoker.kernels.randomness import Indices
 
 RECORDIO_MAGIC = 0xCED7230A
-_open = types.ExternalFunction("open", types.int32(types.intp, types.int32))
-_pread = types.ExternalFunction("pread", types.intp(types.int32, types.intp, types.intp, types.int64))
-_close = types.ExternalFunction("close", types.int32(types.int32))
 
 
 @leaf
@@ -60,29 +54,3 @@ def payloads(data: Bytes, starts: Indices, ends: Indices, tfrecord: bool) -> tup
         else:
             sound = False
     return first, last, sound
-
-
-@kernel
-def read_spans(paths: Any, files: Any, offsets: Indices, sizes: Indices, order: Indices, out: Bytes) -> Indices:
-    """Read the spans one after another in this order, neighbours at once; return their starts, or none on any fault.
-
-    Each row of `paths` is a path that ends in a zero. From Python, each read would have to win the GIL back.
-    """
-    places, at, n, descriptor, opened = np.empty(len(order), np.int64), 0, 0, -1, -1
-    while n < len(order):
-        file, offset, size = files[order[n]], offsets[order[n]], 0
-        while n < len(order) and files[order[n]] == file and offsets[order[n]] == offset + size:
-            places[order[n]] = at + size
-            size += sizes[order[n]]
-            n += 1
-        if file != opened:
-            if descriptor >= 0:
-                _close(descriptor)
-            descriptor, opened = _open(paths[file].ctypes.data, 0), file
-        if size < 0 or at + size > len(out) or _pread(descriptor, out[at:].ctypes.data, size, offset) != size:
-            places = places[:0]
-            break
-        at += size
-    if descriptor >= 0:
-        _close(descriptor)
-    return places

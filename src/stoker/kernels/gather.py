@@ -6,12 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.kernels import window as w
-from stoker.kernels.jit import helper, kernel
-from stoker.kernels.pixels import OUTSIDE, Layout, fold
+from stoker.kernels.bits import Bytes
+from stoker.kernels.jit import helper, kernel, leaf, outlined
+from stoker.kernels.output import Floats, lanes_of, write_interleaved, write_planes
+from stoker.kernels.pixels import OUTSIDE, fold
 from stoker.kernels.randomness import Indices
+from stoker.kernels.simd import LANES, load, load_mirrored, store
 
 
-@helper
+@leaf
 def _offsets(axis: Indices, border: int, stride: int, offsets: Indices) -> tuple[int, int]:
     """Fill in the source offset of each output index; return the range of those inside the image."""
     first = end = 0
@@ -24,40 +27,128 @@ def _offsets(axis: Indices, border: int, stride: int, offsets: Indices) -> tuple
     return first, end
 
 
+@leaf
+def _require_inside(window: Indices, height: int, width: int) -> None:
+    if min(window[0, w.SOURCE_FIRST], window[1, w.SOURCE_FIRST]) < 0:
+        raise IndexError("the window lies outside the image")
+    if window[0, w.SOURCE_END] > height or window[1, w.SOURCE_END] > width:
+        raise IndexError("the window lies outside the image")
+
+
+@leaf
+def _unpadded(axis: Indices) -> tuple[int, int]:
+    """The range of output indices that are no padding. Their sources lie side by side."""
+    first = (axis[w.PAD_BEFORE] - axis[w.START]) * axis[w.STEP]
+    first = first if axis[w.STEP] > 0 else first + 1 - axis[w.SOURCE_LENGTH]
+    return min(max(first, 0), axis[w.LENGTH]), min(max(first + axis[w.SOURCE_LENGTH], 0), axis[w.LENGTH])
+
+
+@leaf
+def _copy_run(source: Bytes, at: int, count: int, channels: int, forward: bool, out: Bytes, to: int) -> None:
+    """`count` pixels, of which the first lies at `at`. The last vector overlaps the one before it."""
+    size = count * channels
+    if forward and size >= LANES:
+        for x in range(0, size, LANES):
+            store(out, to + min(x, size - LANES), load(source, at + min(x, size - LANES)))
+    elif not forward and channels == 3 and count >= LANES:
+        for x in range(0, size, 3 * LANES):
+            x = min(x, size - 3 * LANES)
+            parts = load_mirrored(source, at - x - 3 * (LANES - 1))
+            for n in range(3):
+                store(out, to + x + n * LANES, parts[n])
+    else:
+        for c in range(channels):
+            for x in range(0, size, channels):
+                out[np.uintp(to + x + c)] = source[np.uintp(at + c + (x if forward else -x))]
+
+
+@outlined
+def _copy_window(
+    source: Bytes, image: int, stride: int, window: Indices, border: int, fill: Bytes, out: Bytes, to: int, at: Indices
+) -> None:
+    """To H x W x C. `fill` is a whole row of that; `at` is room for an offset for each row and column."""
+    height, width = window[0, w.LENGTH], window[1, w.LENGTH]
+    channels, ys, xs = len(fill) // width, at[:height], at[height:]
+    top, bottom = _offsets(window[0], border, stride, ys)
+    left, right = _offsets(window[1], border, channels, xs)
+    (first, end), forward = _unpadded(window[1]), window[1, w.STEP] == window[1, w.SOURCE_STEP]
+    for y in range(height):
+        row = to + y * len(fill)
+        if right - left < width or not top <= y < bottom:
+            _copy_run(fill, 0, width, channels, True, out, row)
+        if top <= y < bottom:
+            if first < end:
+                _copy_run(
+                    source, image + ys[y] + xs[first], end - first, channels, forward, out, row + first * channels
+                )
+            for start, stop in ((left, min(first, right)), (max(end, left), right)):  # mirrored or repeated pixels
+                for x in range(start, stop):
+                    for c in range(channels):
+                        out[np.uintp(row + x * channels + c)] = source[np.uintp(image + ys[y] + xs[x] + c)]
+
+
+@helper
+def _row_of(fill: Bytes, width: int) -> Bytes:
+    row = np.empty(width * len(fill), np.uint8)
+    for x in range(width):
+        for c in range(len(fill)):
+            row[x * len(fill) + c] = fill[c]
+    return row
+
+
 @kernel
 def gather(
-    source: NDArray[Any],
-    layout: Layout,
+    images: Bytes, rows: Indices, windows: Indices, out: Bytes, slots: Indices, border: int, fill: Bytes
+) -> None:
+    """Write the window of H x W x C image `rows[i]` to image `slots[i]` of `out`. `fill` is one pixel."""
+    (height, width, channels), source = images.shape[-3:], images.reshape(-1)
+    size = windows[0, 0, w.LENGTH], windows[0, 1, w.LENGTH]
+    filler, offsets = _row_of(fill, size[1]), np.empty(size[0] + size[1], np.int64)
+    for i in range(len(rows)):
+        _require_inside(windows[i], height, width)
+        image, to = rows[i] * height * width * channels, slots[i] * size[0] * len(filler)
+        _copy_window(source, image, width * channels, windows[i], border, filler, out, to, offsets)
+
+
+@kernel
+def gather_scaled(
+    images: Bytes,
     rows: Indices,
     windows: Indices,
-    border: int,
-    fill: NDArray[Any],
-    table: NDArray[Any] | None,
     out: NDArray[Any],
-    out_layout: Layout,
     slots: Indices,
+    border: int,
+    fill: Bytes,
+    normal: Floats,
+    interleaved: bool,
 ) -> None:
-    """Write the window of image `rows[i]` to image `slots[i]` of `out`.
+    """The same into floats, with `normal`'s scale and bias for each channel."""
+    (height, width, channels), source = images.shape[-3:], images.reshape(-1)
+    size = windows[0, 0, w.LENGTH], windows[0, 1, w.LENGTH]
+    filler, offsets, pixels = _row_of(fill, size[1]), np.empty(size[0] + size[1], np.int64), size[0] * size[1]
+    levels, plane = np.empty((pixels + LANES) * channels, np.uint8), np.empty(pixels + LANES, np.uint8)
+    lanes, spare = lanes_of(normal, interleaved), np.empty(LANES, out.dtype)
+    for i in range(len(rows)):
+        _require_inside(windows[i], height, width)
+        image, to = rows[i] * height * width * channels, slots[i] * pixels * channels
+        _copy_window(source, image, width * channels, windows[i], border, filler, levels, 0, offsets)
+        if interleaved:
+            write_interleaved(levels, 0, pixels * channels, lanes, out, to, spare)
+        else:
+            write_planes(levels, pixels, lanes, out, to, spare, plane)
 
-    `table[channel, value]`, if given, replaces each value. `fill` has one output value for each channel.
-    """
-    height, width, channels, row_stride, column_stride, channel_stride = out_layout
+
+@kernel
+def gather_floats(images: Floats, rows: Indices, windows: Indices, out: Floats, border: int, fill: Floats) -> None:
+    """The same for N x C x H x W images that are already normalised."""
+    _, channels, height, width = out.shape
     ys, xs = np.empty(height, np.int64), np.empty(width, np.int64)
     for i in range(len(rows)):
-        if windows[i, 0, w.SOURCE_END] > layout[0] or windows[i, 1, w.SOURCE_END] > layout[1]:
-            raise IndexError("the window lies outside the image")
-        top, bottom = _offsets(windows[i, 0], border, layout[3], ys)
-        left, right = _offsets(windows[i, 1], border, layout[4], xs)
+        _require_inside(windows[i], images.shape[2], images.shape[3])
+        top, bottom = _offsets(windows[i, 0], border, 1, ys)
+        left, right = _offsets(windows[i, 1], border, 1, xs)
         for c in range(channels):
-            plane = rows[i] * layout[0] * layout[1] * layout[2] + c * layout[5]
             for y in range(height):
-                at = slots[i] * height * width * channels + c * channel_stride + y * row_stride
-                first, end = (left, right) if top <= y < bottom else (width, width)
-                for x in range(first):
-                    out[np.uintp(at + x * column_stride)] = fill[c]
-                line = plane + ys[y]
-                for x in range(first, end):
-                    value = source[np.uintp(line + xs[np.uintp(x)])]
-                    out[np.uintp(at + x * column_stride)] = value if table is None else table[c, value]
-                for x in range(end, width):
-                    out[np.uintp(at + x * column_stride)] = fill[c]
+                for x in range(width):
+                    inside = top <= y < bottom and left <= x < right
+                    out[i, c, y, x] = images[rows[i], c, np.uintp(ys[y]), np.uintp(xs[x])] if inside else fill[c]

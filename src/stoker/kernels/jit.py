@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba import types
 from numba.core.caching import FunctionCache
+from numba.core.codegen import get_host_cpu_features
 from numba.core.runtime import rtsys
 
+FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Numba notices only changes to a function's own file, not to the helpers compiled into it. Cache files
@@ -40,12 +43,24 @@ def kernel(function: F) -> F:
     return cast(F, compiled)
 
 
+def _internal(function: F, **options: Any) -> F:
+    compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(function)
+    if template_for := getattr(compiled, "get_call_template", None):
+        # Or Numba compiles it again for every constant that it is called with.
+        compiled.get_call_template = lambda given, named: template_for(tuple(map(types.unliteral, given)), named)
+    return cast(F, compiled)
+
+
 def helper(function: F) -> F:
     """Compile a function that only kernels call. Calling it from Python would crash."""
-    return cast(F, numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
+    return _internal(function)
 
 
 def leaf(function: F) -> F:
     """A helper that allocates nothing and returns no array. Counting references would cost more than its work."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False, "forceinline": True}
-    return cast(F, numba.njit(error_model="numpy", **options)(function))
+    return _internal(function, _nrt=False, forceinline=True)
+
+
+def outlined(function: F) -> F:
+    """A leaf that is too large to copy into each of its callers."""
+    return _internal(function, _nrt=False)

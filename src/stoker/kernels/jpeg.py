@@ -1,33 +1,35 @@
-"""Walk a JPEG's markers from its first byte to its last. The bytes are untrusted: every read is checked."""
+"""Walk JPEGs' markers from the first byte to the last. The bytes are untrusted: every read is checked."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from stoker.kernels.jit import helper, kernel
+from stoker.kernels.bits import Bytes, number
+from stoker.kernels.exif import ABSENT, UNUSUAL, mentions_orientation, orientation_in
+from stoker.kernels.jit import helper, kernel, leaf
+from stoker.kernels.randomness import Indices
 
-Bytes = NDArray[np.uint8]
+# A header has these fields. All are 0 unless the file is an ordinary 8-bit JPEG, whole up to its end marker.
+SHOWN_HEIGHT, SHOWN_WIDTH = 0, 1  # once it is reduced and upright
+HEIGHT, WIDTH, COMPONENTS, ORIENTATION = 2, 3, 4, 5
+REDUCTION = 6  # 1, 2, 4 or 8
+FRAME_AT = 7
+SCAN_AT, SCAN_END = 8, 9  # SCAN_AT is 0 unless the file is sequential and has one scan
+FIELDS = 10
+
+PROGRESSIVE, HUFFMAN, RESTART, END, SCAN, INTERVAL, APP0, APP1 = 0xC2, 0xC4, 0xD0, 0xD9, 0xDA, 0xDD, 0xE0, 0xE1
+_FRAMES = 0xC0, 0xC1, PROGRESSIVE  # all Huffman-coded
+_TABLES = HUFFMAN, 0xDB, INTERVAL, 0xFE  # and quantisers, and a comment
+ADOBE = APP0 + 14
+_JFIF = int.from_bytes(b"JFIF\0")
 _BLOCK = 256
-_FRAMES = 0xC0, 0xC1, 0xC2  # baseline, extended and progressive, all Huffman-coded
-_TABLES = 0xC4, 0xDB, 0xDD, 0xFE  # Huffman tables, quantisers, restart interval, comment
-_END, _SCAN, _APP0, _APP1, _APP15 = 0xD9, 0xDA, 0xE0, 0xE1, 0xEF
 
 
-@helper
-def _number(data: Bytes, at: int, size: int) -> int:
-    """Big-endian. The cast matters: Numba makes a float of a sum of signed and unsigned integers."""
-    value = 0
-    for i in range(size):
-        value = value << 8 | int(np.int64(data[at + i]))
-    return value
-
-
-@helper
+@leaf
 def _ends_scan(first: np.uint8, second: np.uint8) -> bool:
     """Within a scan, FF is followed only by a stuffed zero, a restart marker or more FF."""
     return bool((first == 0xFF) & (second != 0) & (second != 0xFF) & ((second < 0xD0) | (second > 0xD7)))
 
 
-@helper
+@leaf
 def _skip_scan(data: Bytes, at: int) -> int:
     while at + _BLOCK < len(data):
         found = False
@@ -41,41 +43,70 @@ def _skip_scan(data: Bytes, at: int) -> int:
     return at
 
 
-@kernel
-def walk_markers(data: Bytes) -> tuple[int, int, int, int, int, int]:
-    """Height, width, components, the offset of the height field, and the span of the APP1 segments.
+@leaf
+def _draws_a_warning(segment: Bytes, marker: int) -> bool:
+    """After a warning, the decoder reports even a fatal error as one, and stopping early ignores those."""
+    if marker == APP0:
+        return len(segment) > 5 and number(segment, 0, 5) == _JFIF and bool(segment[5] != 1)
+    return marker == ADOBE and len(segment) > 11 and bool(segment[11] > 1)  # an unknown colour transform
 
-    The height is 0 unless the file is an ordinary 8-bit JPEG that is whole up to its end marker.
-    """
-    unusual = 0, 0, 0, 0, 0, 0
+
+@helper
+def _read_header(data: Bytes, exif: bool, header: Indices) -> bool:
     if len(data) < 4 or data[0] != 0xFF or data[1] != 0xD8:
-        return unusual
-    height = width = components = height_at = notes_start = notes_end = scans = 0
-    at = 2
+        return False
+    at, scans, orientation, in_xmp = 2, 0, ABSENT, False
     while at + 1 < len(data) and data[at] == 0xFF:
-        marker = data[at + 1]
+        marker = number(data, at + 1, 1)
         if marker == 0xFF:
             at += 1
             continue
-        if marker == _END:
-            return (height, width, components, height_at, notes_start, notes_end) if scans else unusual
+        if marker == END:
+            header[ORIENTATION] = max(orientation, 1)
+            if scans > 1 or at != header[SCAN_END] or data[header[FRAME_AT] + 1] == PROGRESSIVE:
+                header[SCAN_AT] = 0
+            return scans > 0 and orientation != UNUSUAL and not (orientation == ABSENT and in_xmp)
         if at + 3 >= len(data):
             break
-        end = at + 2 + _number(data, at + 2, 2)
+        end = at + 2 + number(data, at + 2, 2)
         if end < at + 4 or end > len(data):
             break
         if marker in _FRAMES:
-            if height_at or end < at + 10 or data[at + 4] != 8:
+            if header[FRAME_AT] or end < at + 10 or data[at + 4] != 8 or end != at + 10 + 3 * number(data, at + 9, 1):
                 break
-            height_at, components = at + 5, _number(data, at + 9, 1)
-            height = _number(data, at + 5, 2)
-            width = _number(data, at + 7, 2)
-        elif marker == _SCAN:
-            scans += 1
-            end = _skip_scan(data, end)
-        elif marker == _APP1 and not scans:
-            notes_start, notes_end = notes_start or at, end
-        elif not (_APP0 <= marker <= _APP15 or marker in _TABLES):
+            header[FRAME_AT], header[COMPONENTS] = at, data[at + 9]
+            header[HEIGHT], header[WIDTH] = number(data, at + 5, 2), number(data, at + 7, 2)
+        elif marker == SCAN:
+            if not header[FRAME_AT]:
+                break
+            scans, end = scans + 1, _skip_scan(data, end)
+            header[SCAN_AT], header[SCAN_END] = at, end
+        elif marker == APP1 and exif and not scans:
+            orientation = orientation_in(data[at + 4 : end], orientation)
+            in_xmp |= mentions_orientation(data[at + 4 : end])
+        elif _draws_a_warning(data[at + 4 : end], marker) or not (APP0 <= marker <= APP0 + 15 or marker in _TABLES):
             break
         at = end
-    return unusual
+    return False
+
+
+@kernel
+def survey(data: Bytes, spans: Indices, exif: bool, colour: bool, most_pixels: int, draft: int) -> Indices:
+    """The header of each file, which lies from `spans[i, 0]` to `spans[i, 1]`.
+
+    Without `colour`, only grey files are ordinary. With `draft`, sides are halved while both stay that long.
+    """
+    headers = np.zeros((len(spans), FIELDS), np.int64)
+    for i in range(len(spans)):
+        header = headers[i]
+        whole = _read_header(data[spans[i, 0] : spans[i, 1]], exif, header)
+        height, width, components = header[HEIGHT], header[WIDTH], header[COMPONENTS]
+        if not (whole and 0 < height * width <= most_pixels and (components == 1 or (components == 3 and colour))):
+            header[:] = 0
+            continue
+        reduction = 1
+        while draft and reduction < 8 and min(height, width) >= 2 * reduction * draft:
+            reduction *= 2
+        height, width, header[REDUCTION] = -(-height // reduction), -(-width // reduction), reduction
+        header[SHOWN_HEIGHT], header[SHOWN_WIDTH] = (width, height) if header[ORIENTATION] > 4 else (height, width)
+    return headers

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.kernels.jit import helper
+from stoker.kernels.jit import leaf
 
 Layout = tuple[int, int, int, int, int, int]  # height, width, channels, then the stride of each
 
@@ -32,7 +32,12 @@ def flat_input(images: NDArray[Any]) -> NDArray[Any]:
     return flat
 
 
-@helper
+def flat_output(images: NDArray[Any]) -> NDArray[Any]:
+    flat = images.reshape(-1)
+    return flat if images.itemsize != 2 else flat.view(np.uint16 if images.dtype == np.float16 else np.int16)
+
+
+@leaf
 def fold(index: int, length: int, border: int) -> int:
     """The index in range(length) that stands in for `index`, or OUTSIDE."""
     if 0 <= index < length:

@@ -11,17 +11,16 @@ separates the channels at no cost.
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import overload
 from numpy.typing import NDArray
 
-from stoker.kernels.jit import helper, kernel
-from stoker.kernels.pixels import Layout
+from stoker.kernels import window as w
+from stoker.kernels.bits import Bytes, copy_bytes
+from stoker.kernels.jit import helper, kernel, leaf
+from stoker.kernels.output import Floats, lanes_of, write_interleaved, write_plane
 from stoker.kernels.randomness import Indices
-from stoker.kernels.simd import LANES, load, narrow, splat, store, to_float, to_grey_levels, transpose, widen
+from stoker.kernels.simd import LANES, load, narrow, splat, store, to_grey_levels, transpose, widen
 from stoker.kernels.taps import FRACTION_BITS, taps
 
-Bytes = NDArray[np.uint8]
 Taps = tuple[Indices, Indices, NDArray[np.int32]]
 _HALF = 1 << FRACTION_BITS - 1
 
@@ -68,84 +67,104 @@ def _mix_columns(columns: Bytes, left: int, channels: int, axis: Taps, out: Byte
 
 
 @helper
-def _resize_across(source: Bytes, start: int, height: int, layout: Layout, axis: Taps, planar: bool) -> Bytes:
+def _resize_across(
+    source: Bytes, start: int, height: int, whole: int, channels: int, axis: Taps, planar: bool
+) -> Bytes:
     """`height` rows, from offset `start`, at their new width. Each is padded to whole vectors."""
-    channels, stride = layout[2], layout[3]
-    left, width = _reach(axis, layout[1])
+    stride, (left, width) = whole * channels, _reach(axis, whole)
     span, line = _whole_vectors(width * channels), _whole_vectors(len(axis[0]) * channels)
     columns, mixed = np.empty(span * LANES, np.uint8), np.empty(line * LANES, np.uint8)
     rows = np.empty(_whole_vectors(height) * line + LANES, np.uint8)
     for y in range(0, height, LANES):
         at = start + y * stride + left * channels
-        for x in range(0, span, LANES):
-            if at + (LANES - 1) * stride + x + LANES <= len(source):
+        if at + (LANES - 1) * stride + span <= len(source):
+            for x in range(0, span, LANES):
                 transpose(source, at + x, stride, columns, x * LANES, LANES)
-                continue
-            for row in range(min(LANES, height - y)):  # a whole block would reach past the array's end
-                for column in range(x, min(x + LANES, width * channels)):
-                    columns[column * LANES + row] = source[at + row * stride + column]
+        else:  # whole blocks would reach past the array's end
+            last_rows = np.empty(span * LANES, np.uint8)
+            for row in range(min(LANES, height - y)):
+                copy_bytes(source, at + row * stride, width * channels, last_rows, row * span)
+            for x in range(0, span, LANES):
+                transpose(last_rows, x, span, columns, x * LANES, LANES)
         _mix_columns(columns, left, channels, axis, mixed, planar)
         for x in range(0, line, LANES):
             transpose(mixed, x * LANES, LANES, rows, y * line + x, line)
     return rows
 
 
-def _emit(out: NDArray[Any], at: int, levels: Any, scale: Any, bias: Any) -> None:
-    """Store a vector of grey levels: as bytes, or scaled and biased if `out` holds floats."""
+@leaf
+def _mix_rows(resized: Bytes, at: int, line: int, run: int, weights: NDArray[np.int32], out: Bytes, to: int) -> None:
+    """One row of `run` grey levels. Whole vectors are written, so up to 15 bytes after it change too."""
+    for x in range(0, run - LANES, 2 * LANES):
+        left = right = splat(np.int32(_HALF))
+        for k in range(len(weights)):
+            weight = splat(weights[k])
+            left = left + widen(load(resized, at + k * line + x)) * weight
+            right = right + widen(load(resized, at + k * line + x + LANES)) * weight
+        store(out, to + x, narrow(to_grey_levels(left, FRACTION_BITS)))
+        store(out, to + x + LANES, narrow(to_grey_levels(right, FRACTION_BITS)))
+    x, total = (run - 1) // LANES * LANES, splat(np.int32(_HALF))
+    if x % (2 * LANES) == 0:
+        for k in range(len(weights)):
+            total = total + widen(load(resized, at + k * line + x)) * splat(weights[k])
+        store(out, to + x, narrow(to_grey_levels(total, FRACTION_BITS)))
 
 
-def _compile_emit(out, at, levels, scale, bias):  # type: ignore[no-untyped-def]
-    if out.dtype == types.uint8:
-        return lambda out, at, levels, scale, bias: store(out, at, narrow(levels))
-    return lambda out, at, levels, scale, bias: store(out, at, to_float(levels) * scale + bias)
-
-
-overload(_emit)(_compile_emit)
+@helper
+def _first_pass(
+    images: Bytes, row: int, window: Indices, method: int, antialias: bool, planar: bool
+) -> tuple[Bytes, Taps]:
+    """The rows that the window reads, at their new width; and the taps that mix them, counted from the first."""
+    height, width, channels = images.shape[-3:]
+    across, down = taps(window[1], method, antialias), taps(window[0], method, antialias)
+    top, needed = _reach(down, height)
+    for y in range(len(down[0])):
+        down[0][y] -= top
+    start = (row * height + top) * width * channels
+    return _resize_across(images.reshape(-1), start, needed, width, channels, across, planar), down
 
 
 @kernel
 def resample(
-    source: Bytes,
-    layout: Layout,
+    images: Bytes, rows: Indices, windows: Indices, out: Bytes, slots: Indices, method: int, antialias: bool
+) -> None:
+    """Write the window of H x W x C image `rows[i]` to image `slots[i]` of `out`."""
+    for i in range(len(rows)):
+        resized, (firsts, counts, weights) = _first_pass(images, rows[i], windows[i], method, antialias, False)
+        run = windows[i, 1, w.LENGTH] * images.shape[-1]
+        line, levels = _whole_vectors(run), np.empty(run + LANES, np.uint8)
+        for y in range(len(firsts)):
+            _mix_rows(resized, firsts[y] * line, line, run, weights[y, : counts[y]], levels, 0)
+            copy_bytes(levels, 0, run, out, (slots[i] * len(firsts) + y) * run)
+
+
+@kernel
+def resample_scaled(
+    images: Bytes,
     rows: Indices,
     windows: Indices,
-    method: int,
-    antialias: bool,
-    normal: NDArray[np.float32],
     out: NDArray[Any],
     slots: Indices,
+    method: int,
+    antialias: bool,
+    normal: Floats,
+    interleaved: bool,
 ) -> None:
-    """Write the window of uint8 image `rows[i]` to image `slots[i]` of `out`.
-
-    `out` is uint8 H x W x C, or float32 C x H x W with `normal`'s scale and bias for each channel.
-    """
-    channels, planar = layout[2], out.itemsize > 1
-    short_run = np.empty(LANES, out.dtype)
+    """The same into floats, with `normal`'s scale and bias for each channel."""
+    channels, lanes, spare = images.shape[-1], lanes_of(normal, interleaved), np.empty(LANES, out.dtype)
     for i in range(len(rows)):
-        across, down = taps(windows[i, 1], method, antialias), taps(windows[i, 0], method, antialias)
-        firsts, counts, weights = down
-        height, width = len(firsts), len(across[0])
-        top, needed = _reach(down, layout[0])
-        start = (rows[i] * layout[0] + top) * layout[3]
-        resized = _resize_across(source, start, needed, layout, across, planar)
-        line = _whole_vectors(width * channels)
-        planes, run = (channels, width) if planar else (1, width * channels)
+        resized, down = _first_pass(images, rows[i], windows[i], method, antialias, not interleaved)
+        (firsts, counts, weights), height, width = down, windows[i, 0, w.LENGTH], windows[i, 1, w.LENGTH]
+        planes, run = (1, width * channels) if interleaved else (channels, width)
+        line, levels = _whole_vectors(width * channels), np.empty(run + LANES, np.uint8)
         for c in range(planes):
-            scale, bias = splat(normal[c, 0]), splat(normal[c, 1])
             for y in range(height):
-                at, to = (firsts[y] - top) * line + c * run, ((slots[i] * planes + c) * height + y) * run
-                for step in range(0, run, LANES):
-                    x = max(0, min(step, run - LANES))  # the last vector overlaps the one before it
-                    total = splat(np.int32(_HALF))
-                    for k in range(counts[y]):
-                        total = total + widen(load(resized, at + k * line + x)) * splat(weights[y, k])
-                    levels = to_grey_levels(total, FRACTION_BITS)
-                    if run >= LANES:
-                        _emit(out, to + x, levels, scale, bias)
-                        continue
-                    _emit(short_run, 0, levels, scale, bias)
-                    for x in range(run):
-                        out[to + x] = short_run[x]
+                to = ((slots[i] * planes + c) * height + y) * run
+                _mix_rows(resized, firsts[y] * line + c * run, line, run, weights[y, : counts[y]], levels, 0)
+                if interleaved:
+                    write_interleaved(levels, 0, run, lanes, out, to, spare)
+                else:
+                    write_plane(levels, 0, run, lanes, c, out, to, spare)
 
 
 @kernel
@@ -153,10 +172,9 @@ def resample_floats(
     source: NDArray[np.float32],
     rows: Indices,
     windows: Indices,
+    out: NDArray[np.float32],
     method: int,
     antialias: bool,
-    out: NDArray[np.float32],
-    slots: Indices,
 ) -> None:
     """The same for N x C x H x W images that are already normalised: no rounding, and no hurry."""
     for i in range(len(rows)):
@@ -176,4 +194,4 @@ def resample_floats(
                     total = 0.0
                     for k in range(down[1][y]):
                         total += resized[down[0][y] - top + k, x] * down[2][y, k]
-                    out[slots[i], c, y, x] = total / (1 << 2 * FRACTION_BITS)
+                    out[i, c, y, x] = total / (1 << 2 * FRACTION_BITS)

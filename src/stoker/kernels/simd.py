@@ -14,7 +14,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from stoker.kernels.jit import FEATURES
+
 LANES = 16
+HAS_FLOAT16 = "+f16c" in FEATURES or "+neon" in FEATURES
 _INT32 = ir.IntType(32)
 
 
@@ -121,6 +124,68 @@ def to_float(_: Any, vector: Any) -> Any:
         return builder.sitofp(args[0], context.get_value_type(signature.return_type))
 
     return Vector(types.float32)(Vector(types.int32)), emit
+
+
+@_instruction
+def to_float16(_: Any, vector: Any) -> Any:
+    """float32 to the bits of the nearest float16, as uint16. Only if `HAS_FLOAT16`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        halves = builder.fptrunc(args[0], ir.VectorType(ir.HalfType(), LANES))
+        return builder.bitcast(halves, context.get_value_type(signature.return_type))
+
+    return Vector(types.uint16)(Vector(types.float32)), emit
+
+
+@_instruction
+def to_bfloat16(_: Any, vector: Any) -> Any:
+    """float32 to the bits of the nearest bfloat16, as int16. A tie goes to the even one."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits, sixteen = builder.bitcast(args[0], ir.VectorType(_INT32, LANES)), _constant([16] * LANES)
+        odd = builder.and_(builder.lshr(bits, sixteen), _constant([1] * LANES))
+        rounded = builder.lshr(builder.add(builder.add(bits, odd), _constant([0x7FFF] * LANES)), sixteen)
+        kept = builder.select(builder.fcmp_unordered("uno", args[0], args[0]), _constant([0x7FC0] * LANES), rounded)
+        return builder.trunc(kept, context.get_value_type(signature.return_type))
+
+    return Vector(types.int16)(Vector(types.float32)), emit
+
+
+def _shuffled_pixels(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, order: list[int]) -> Any:
+    """Bytes of the 16 pixels of three channels that begin at `offset`, in this order."""
+    _address(context, builder, array_type, array, builder.add(offset, offset.type(2 * LANES)))
+    wide = ir.VectorType(ir.IntType(8), 3 * LANES)
+    pixels = builder.load(
+        builder.bitcast(_address(context, builder, array_type, array, offset), wide.as_pointer()), align=1
+    )
+    return builder.shuffle_vector(pixels, pixels, ir.Constant(ir.VectorType(_INT32, len(order)), order))
+
+
+@_instruction
+def load_channels(_: Any, array: Any, offset: Any) -> Any:
+    """16 pixels of three bytes, as a vector for each channel."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        planes = [
+            _shuffled_pixels(context, builder, array, args[0], args[1], list(range(c, 3 * LANES, 3))) for c in range(3)
+        ]
+        return context.make_tuple(builder, signature.return_type, planes)
+
+    return types.UniTuple(Vector(types.uint8), 3)(array, types.intp), emit
+
+
+@_instruction
+def load_mirrored(_: Any, array: Any, offset: Any) -> Any:
+    """16 pixels of three bytes, last pixel first, as three vectors."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        order = [3 * pixel + c for pixel in reversed(range(LANES)) for c in range(3)]
+        parts = [
+            _shuffled_pixels(context, builder, array, args[0], args[1], order[n * LANES :][:LANES]) for n in range(3)
+        ]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return types.UniTuple(Vector(types.uint8), 3)(array, types.intp), emit
 
 
 @_instruction

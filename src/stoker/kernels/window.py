@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.kernels.jit import helper, kernel
+from stoker.kernels.jit import helper, kernel, leaf
 from stoker.kernels.randomness import Indices, Keys, below, derive, uniform
 
 # An instruction is a row of WIDTH numbers: its code, the salt of its random draws, then these arguments.
@@ -29,9 +29,9 @@ WIDTH = 8
 SOURCE_START, SOURCE_LENGTH, SOURCE_STEP = 0, 1, 2
 PAD_BEFORE, FULL_LENGTH = 3, 4  # of the padded or resized run
 START, LENGTH, STEP = 5, 6, 7
-SOURCE_END = 8  # no source index from here on is read
-REFUSED = 9  # 0, or 1 + the number of an instruction that the image, at LENGTH, is too small for
-FIELDS = 10
+SOURCE_FIRST, SOURCE_END = 8, 9  # no source index outside this range is read
+REFUSED = 10  # 0, or 1 + the number of an instruction that the image, at LENGTH, is too small for
+FIELDS = 11
 
 
 @helper
@@ -75,17 +75,26 @@ def _fit_short_side(height: int, width: int, size: int, limit: int) -> tuple[int
 
 
 @helper
-def _source_end(axis: Indices, resized: bool) -> int:
-    if axis[SOURCE_STEP] < 0:
-        return int(axis[SOURCE_START] + 1)
+def _bound_source(axis: Indices, resized: bool) -> None:
     length = axis[SOURCE_LENGTH]
-    end = axis[START] + (axis[LENGTH] if axis[STEP] > 0 else 1)
+    first = axis[START] if axis[STEP] > 0 else axis[START] + 1 - axis[LENGTH]
+    end = first + axis[LENGTH]
     if resized:  # no filter reaches further than two pixels of the coarser grid
         scale = length / axis[FULL_LENGTH]
-        length = min(length, int(end * scale + 2 * max(scale, 1.0)) + 1)
-    elif axis[PAD_BEFORE] == 0:
-        length = min(length, end)
-    return int(axis[SOURCE_START] + length)
+        first, end = int(first * scale - 2 * max(scale, 1.0)), int(end * scale + 2 * max(scale, 1.0)) + 1
+    elif axis[FULL_LENGTH] != length:  # padding may mirror any pixel
+        first, end = 0, length
+    first, end = max(first, 0), min(end, length)
+    axis[SOURCE_FIRST] = axis[SOURCE_START] + (first if axis[SOURCE_STEP] > 0 else 1 - end)
+    axis[SOURCE_END] = axis[SOURCE_FIRST] + end - first
+
+
+@leaf
+def move(axis: Indices, lost: int) -> None:
+    """For a source that has lost this many pixels at its start."""
+    axis[SOURCE_START] -= lost
+    axis[SOURCE_FIRST] -= lost
+    axis[SOURCE_END] -= lost
 
 
 @kernel
@@ -136,5 +145,5 @@ def place(program: NDArray[np.float64], keys: Keys, sizes: Indices) -> Indices:
         for a in range(2):
             if window[a, FULL_LENGTH] == 0:
                 _make_pixels(window[a], 0, window[a, LENGTH])
-            window[a, SOURCE_END] = _source_end(window[a], resized)
+            _bound_source(window[a], resized)
     return windows

@@ -12,7 +12,7 @@ import numpy as np
 from stoker.data.sources import Columns
 from stoker.errors import DataError
 from stoker.formats import cifar, pickles
-from stoker.formats.image import Decoding
+from stoker.formats.decoding import Decoding
 from stoker.sources.arrays import image_columns
 from stoker.sources.collection import Collection
 from stoker.storage.files import entries, printable, reading

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from stoker.errors import DataError
 from stoker.sources.collection import split_named
-from stoker.storage.files import entries, may_list, printable
+from stoker.storage.files import entries, has_file, may_list, printable
 
-_SUFFIXES = tuple(
+IMAGE_SUFFIXES = tuple(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif mpo png apng bmp dib gif tif tiff webp avif ppm pgm pbm pnm "  # noqa: SIM905
     "jp2 j2k jpx tga pcx qoi ico psd sgi dds heic heif".split()
@@ -15,14 +15,13 @@ _SUFFIXES = tuple(
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def holds_images(folder: Path, depth: int = 16) -> bool:
-    folders, files = entries(folder)
-    if any(map(is_image, files)):
+    if has_file(folder, is_image):
         return True
-    real = folder.resolve()
+    folders, real = entries(folder)[0], folder.resolve()
     below = (folder / name for name in folders if not real.is_relative_to((folder / name).resolve()))
     return depth > 0 and any(holds_images(each, depth - 1) for each in below)
 

@@ -12,11 +12,21 @@ import numpy as np
 
 from stoker.data.sources import Column, Columns
 from stoker.errors import DataError, MissingError
-from stoker.formats.image import Decoding, EncodedImages
+from stoker.formats.decoding import Decoding
+from stoker.formats.image import EncodedImages
 from stoker.sources.class_names import declared_class_count, label_map
 from stoker.sources.collection import Collection, split_named
-from stoker.sources.folder_layout import class_folders, holds_images, is_image, may_be_split, split_folders, undoubled
-from stoker.storage.files import FileList, entries, printable, read_bytes, walk
+from stoker.sources.folder_layout import (
+    IMAGE_SUFFIXES,
+    class_folders,
+    holds_images,
+    is_image,
+    may_be_split,
+    split_folders,
+    undoubled,
+)
+from stoker.storage.file_list import FileList, files_under
+from stoker.storage.files import entries, printable, read_bytes
 from stoker.storage.remote import Remote
 
 _LOG = logging.getLogger("stoker")
@@ -30,6 +40,10 @@ class ImageFiles(EncodedImages):
 
     def __len__(self) -> int:
         return len(self.files)
+
+    def paths(self, indices: list[int]) -> list[bytes] | None:
+        paths = list(map(self.files.__getitem__, indices))
+        return None if self._remote is not None and b"://" in b"".join(paths) else paths
 
     def encoded(self, index: int) -> bytes:
         path, remote = self.files[index], self._remote
@@ -56,6 +70,9 @@ class ListedImages(EncodedImages):
 
     def __len__(self) -> int:
         return len(self._samples)
+
+    def paths(self, indices: list[int]) -> list[bytes]:
+        return [os.fsencode(self._samples[index][0]) for index in indices]
 
     def encoded(self, index: int) -> bytes:
         return read_bytes(os.fsencode(self._samples[index][0]))
@@ -130,21 +147,11 @@ def _collection(
     return Collection(printable(shown or root), dict(loaders))
 
 
-def _append_images(files: FileList, top: Path) -> None:
-    for folder, names in walk(top):
-        prefix = os.path.join(folder, "")
-        for name in filter(is_image, names):
-            files.append(prefix + name)
-
-
 def _labelled(folder: Path, classes: Sequence[str], label_of: dict[str, int], decoding: Decoding) -> Columns:
     if not label_of:
         return _unlabelled(folder, decoding)
-    files, ends = FileList(str(folder)), []
     names = sorted(label_of, key=label_of.__getitem__)
-    for name in names:
-        _append_images(files, folder / name)
-        ends.append(len(files))
+    files, counts = files_under(folder, names, IMAGE_SUFFIXES)
     loose = [name for name in entries(folder)[1] if is_image(name)]
     if len(loose) >= len(files):
         raise DataError(
@@ -156,11 +163,10 @@ def _labelled(folder: Path, classes: Sequence[str], label_of: dict[str, int], de
             "%s: %d image(s) lie in no class folder and are left out, such as %s.",
             *(printable(folder), len(loose), printable(loose[0])),
         )
-    labels = np.repeat(np.array([label_of[name] for name in names], np.int64), np.diff([0, *ends]))
+    labels = np.repeat(np.array([label_of[name] for name in names], np.int64), counts)
     return Columns({"image": ImageFiles(files, decoding, _remote_of(folder)), "label": labels}, classes, files.name)
 
 
 def _unlabelled(folder: Path, decoding: Decoding) -> Columns:
-    files = FileList(str(folder))
-    _append_images(files, folder)
+    files, _ = files_under(folder, [""], IMAGE_SUFFIXES)
     return Columns({"image": ImageFiles(files, decoding, _remote_of(folder))}, None, files.name)

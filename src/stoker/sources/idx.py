@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from stoker.data.sources import Columns
 from stoker.errors import DataError
 from stoker.formats import idx
-from stoker.formats.image import Decoding
+from stoker.formats.decoding import Decoding
 from stoker.sources.arrays import classes_of, image_columns
 from stoker.sources.collection import Collection, split_named
 from stoker.storage.files import entries, printable, reading

@@ -17,12 +17,13 @@ import numpy as np
 
 from stoker.data.sources import Column, Columns
 from stoker.errors import DataError
-from stoker.formats.image import Decoding
+from stoker.formats.decoding import Decoding
 from stoker.sources.class_names import label_map
 from stoker.sources.collection import Collection, split_named
 from stoker.sources.folder_layout import is_image
 from stoker.sources.folders import ImageFiles
-from stoker.storage.files import FileList, is_there, printable, reading
+from stoker.storage.file_list import FileList
+from stoker.storage.files import is_there, printable, reading
 from stoker.storage.remote import Remote, shown
 
 _LABELS = "label", "labels", "class", "classname", "category", "target", "classid", "labelid", "y"

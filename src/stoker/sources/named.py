@@ -13,7 +13,7 @@ import numpy as np
 
 from stoker.data.sources import Columns
 from stoker.errors import DataError, MissingExtraError, StorageError
-from stoker.formats.image import Decoding
+from stoker.formats.decoding import Decoding
 from stoker.host.atomic import replacing
 from stoker.sources import cifar, idx, npz
 from stoker.sources.arrays import image_columns

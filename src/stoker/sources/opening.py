@@ -13,8 +13,8 @@ from stoker.data.dataset import Dataset, concat
 from stoker.data.recipe import Recipe
 from stoker.data.sources import Columns
 from stoker.errors import DataError, UsageError
+from stoker.formats.decoding import Decoding
 from stoker.formats.framing import MAX_RECORD_BYTES, Rules
-from stoker.formats.image import Decoding
 from stoker.sources import cifar, folders, idx, manifest, named, npz, parquet
 from stoker.sources.collection import SPLITS, Collection, split_named
 from stoker.sources.folder_layout import is_image
@@ -48,6 +48,7 @@ def open(
     dtypes: Mapping[str, Any] | None = None,
     mode: Literal["RGB", "L", "RGBA"] | None = "RGB",
     exif: bool = True,
+    draft: int | None = None,
     shapes: Mapping[str, Any] | None = None,
     defaults: Mapping[str, Any] | None = None,
     max_corrupt: int = 0,
@@ -71,6 +72,8 @@ def open(
         mode: The Pillow mode that encoded images are converted to. Arrays keep their channels. In records, None
             leaves images as the fields of bytes that they are.
         exif: Whether to turn encoded images upright, as their EXIF orientation says.
+        draft: Decode large JPEGs at a half, a quarter or an eighth of their size, as long as both sides keep this
+            length. It is faster, and loses detail.
         max_corrupt: How many records of each TFRecord file may fail their checksum, and are then left out.
         max_record_bytes: A longer record, or one that inflates to more, is refused before it is read.
         multipart: Whether RecordIO's magic belongs between the parts of a record, as "mxnet" has it.
@@ -88,7 +91,7 @@ def open(
     if not (isinstance(timeout, Real) and timeout > 0):
         raise UsageError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
     remote = Remote(dict(storage_options or {}), timeout, whole_number("retries", retries, 0), bool(local_copy))
-    found = find(path, Options(format, bool(raw), schema, decoding_of(mode, exif), rules, parts), remote)
+    found = find(path, Options(format, bool(raw), schema, decoding_of(mode, exif, draft), rules, parts), remote)
     if (raw or schema.names or mode is None) and (images := next((c for c in found if not c.is_records), None)):
         raise UsageError(
             f"raw and dtypes apply to files of records, as does mode=None, and {images.location} holds images."

@@ -14,8 +14,9 @@ from filelock import FileLock
 
 from stoker.data.sources import Column, Columns
 from stoker.errors import DataError, MissingExtraError, StorageError
+from stoker.formats.decoding import Decoding
 from stoker.formats.framing import check_size
-from stoker.formats.image import Decoding, EncodedImages
+from stoker.formats.image import EncodedImages
 from stoker.host.atomic import replacing
 from stoker.sources.arrays import classes_of
 from stoker.sources.collection import Collection

@@ -3,8 +3,7 @@
 import contextlib
 import errno
 import os
-from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from stoker.errors import DataError, StokerError, StorageError
@@ -26,29 +25,6 @@ _FILE_FAULTS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.E
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
-class FileList:
-    """Many paths in two flat arrays, which take a fraction of the memory of as many strings."""
-
-    def __init__(self, root: str = "") -> None:
-        self._root = os.fsencode(os.path.join(root, "") if root else "")
-        self._names = bytearray()
-        self._ends = array("q", [0])
-
-    def append(self, path: str) -> None:
-        """`path` must lie under the root."""
-        self._names += os.fsencode(path)[len(self._root) :]
-        self._ends.append(len(self._names))
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __getitem__(self, index: int) -> bytes:
-        return self._root + self._names[self._ends[index] : self._ends[index + 1]]
-
-    def name(self, index: int) -> str:
-        return printable(self[index])
-
-
 def printable(path: bytes | str | Path) -> str:
     """A path for a message. Bytes that are not UTF-8 are escaped, since they could not be printed."""
     return shown(os.fsencode(path).decode(errors="backslashreplace"))
@@ -68,8 +44,20 @@ def entries(folder: str | Path) -> tuple[list[str], list[str]]:
         if isinstance(error, StokerError):
             raise
         raise StorageError(f"Cannot list {printable(folder)}: {error.strerror}. Check its permissions.") from error
-    found = sorted(entry for entry in found if not entry[0].startswith(".") and entry[0].lower() not in _CLUTTER)
+    found = sorted(entry for entry in found if _is_shown(entry[0]))
     return [name for name, is_folder in found if is_folder], [name for name, is_folder in found if not is_folder]
+
+
+def has_file(folder: Path, wanted: Callable[[str], bool]) -> bool:
+    """Stops at the first, where `entries` would read and sort a million names."""
+    if not isinstance(folder, Url):
+        with contextlib.suppress(OSError), os.scandir(folder) as scan:
+            return any(wanted(each.name) and _is_shown(each.name) and not _is_folder(each) for each in scan)
+    return any(map(wanted, entries(folder)[1]))
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _CLUTTER
 
 
 def may_list(folder: Path) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from stoker.errors import UsageError
 
 _ALIGNMENT = 16
+_SAMPLE_DEPTH = 2  # a record is (stamps, [sample])
 
 
 def encode(sample: Any, trusted: bool) -> bytes:
@@ -60,27 +61,30 @@ def encode(sample: Any, trusted: bool) -> bytes:
     return b"".join([len(text).to_bytes(8, "little"), text, *blocks])
 
 
-def decode(data: memoryview, trusted: bool) -> Any:
-    """Arrays are views of `data`."""
+def decode(data: memoryview, trusted: bool, lent: str | None = None) -> Any:
+    """Arrays are views of `data`. If that is read-only, they are copies, except in a field named `lent`."""
     end = 8 + int.from_bytes(data[:8], "little")
 
-    def block(start: int, size: int) -> memoryview:
-        return data[end + start : end + start + size]
+    def block(start: int, size: int, shared: bool = False) -> memoryview:
+        view = data[end + start : end + start + size]
+        return view if shared or not view.readonly else memoryview(bytearray(view))
 
-    def value(node: Any) -> Any:
+    def value(node: Any, shared: bool = False, depth: int = 0) -> Any:
         if not isinstance(node, list):
             return node
         match node:
             case ["list", *items]:
-                return list(map(value, items))
+                return [value(item, False, depth + 1) for item in items]
             case ["tuple", *items]:
-                return tuple(map(value, items))
+                return tuple([value(item, False, depth + 1) for item in items])
             case ["dict", *pairs]:
-                return {value(key): value(item) for key, item in pairs}
+                return {
+                    value(key): value(item, key == lent and depth == _SAMPLE_DEPTH, depth + 1) for key, item in pairs
+                }
             case ["bytes", *where]:
                 return bytes(block(*where))
             case ["array" | "scalar" as kind, dtype, shape, *where]:
-                array = np.frombuffer(block(*where), dtype, math.prod(shape)).reshape(shape)
+                array = np.frombuffer(block(where[0], where[1], shared), dtype, math.prod(shape)).reshape(shape)
                 return array if kind == "array" else array[()]
             case ["tensor", dtype, shape, *where]:
                 torch = import_module("torch")

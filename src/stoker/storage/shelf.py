@@ -5,11 +5,13 @@ that is killed, a full disk or a power cut can only lose records. `docs/stored-f
 """
 
 import logging
+import mmap
 import os
 import struct
 import threading
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +29,7 @@ class Shelf:
         """Without a path it is in memory."""
         self.path, self._table_bytes, self._max_bytes = path, count * _ENTRY.size, max_bytes
         self._writable = True
+        self._mapped: mmap.mmap | bytes = b""
         try:
             self._file = Descriptor(nameless_file() if path is None else self._open(path))
         except OSError as error:
@@ -41,6 +44,33 @@ class Shelf:
 
     def _size(self) -> int:
         return max(os.fstat(self._file.number).st_size, self._table_bytes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_mapped": b""}
+
+    def view(self, number: int) -> memoryview | None:
+        """In memory, the record where it lies, read-only. A file may be cut or lose its disk, so it is only read."""
+        if self.path is not None:
+            return self.get(number)
+        if (entry := self._mapped_entry(number)) is None and os.fstat(self._file.number).st_size > len(self._mapped):
+            if not any(os.pread(self._file.number, _ENTRY.size, number * _ENTRY.size)):
+                return None
+            try:
+                self._mapped = mmap.mmap(self._file.number, 0, access=mmap.ACCESS_READ)
+            except OSError:  # a limit on address space
+                return self.get(number)
+            entry = self._mapped_entry(number)
+        return entry
+
+    def _mapped_entry(self, number: int) -> memoryview | None:
+        if not (mapped := self._mapped):
+            return None
+        start, size, _ = _ENTRY.unpack_from(mapped, number * _ENTRY.size)
+        return (
+            memoryview(mapped)[start : start + size]
+            if size and self._table_bytes <= start <= len(mapped) - size
+            else None
+        )
 
     def get(self, number: int) -> memoryview | None:
         """Memory of the caller's own."""

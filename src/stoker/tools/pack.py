@@ -5,8 +5,6 @@ import json
 import logging
 import os
 import shutil
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, count
@@ -25,9 +23,10 @@ from stoker.sources.records.finding import DESCRIPTION, DESCRIPTION_VERSION, Opt
 from stoker.sources.records.index import SUFFIX, index_bytes
 from stoker.sources.records.parsing import Parse
 from stoker.tools.pack_samples import Encoder, KeepEncoded
+from stoker.tools.progress import progress
 
 SUFFIXES = {"webdataset": ".tar", "tfrecord": ".tfrecord", "recordio": ".recordio"}
-_AT_ONCE, _PLAIN_LINE_S = 32, 10.0
+_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def pack(data: list[str], out: Path, packing: Packing, options: Options) -> dict
                 samples = open_split(find(data, replace(options, raw=True)), split)
             else:
                 _warn_of_other_fields(samples)
-            with _progress(split, None if samples._recipe.is_stream else len(samples)) as advance:
+            with progress(split, None if samples._recipe.is_stream else len(samples)) as advance:
                 written[split] = _write_split(_records(samples, packing, types, advance), partial, split, packing)
         if not any(samples for samples, _ in written.values()):
             raise DataError(f"{found[0].location} holds no samples. Check the path.")
@@ -155,24 +154,3 @@ def _write(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-
-
-@contextlib.contextmanager
-def _progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and a plain line now and then elsewhere."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console, done, shown = Console(stderr=True), 0, time.monotonic()
-
-    def advance(samples: int) -> None:
-        nonlocal done, shown
-        done += samples
-        bar.update(task, completed=done)
-        if not console.is_interactive and time.monotonic() - shown > _PLAIN_LINE_S:
-            shown = time.monotonic()
-            print(f"{title}: {done:,}{f' of {total:,}' if total else ''}", file=sys.stderr, flush=True)
-
-    with Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
-        task = bar.add_task(title, total=total)
-        yield advance

@@ -14,8 +14,9 @@ from stoker.data.memory import BatchMemory
 from stoker.data.piece import Piece, Stage
 from stoker.data.recipe import Operator
 from stoker.errors import UsageError
+from stoker.formats.decoding import Decoding
 from stoker.formats.example import as_example
-from stoker.formats.image import Decoding, EncodedImages, open_picture
+from stoker.formats.image import EncodedImages, decode, size_of
 from stoker.formats.tar import KEY
 from stoker.sources.records.parsing import label_among
 
@@ -83,11 +84,9 @@ class Encoder:
         )
         if not (is_pixels or isinstance(image, bytes)):
             return None
-        if not is_pixels:
-            picture = open_picture(image, Decoding()) if self.short_side else None
-            if picture is None or min(picture.shape[:2]) <= (self.short_side or 0):
-                return bytes(image)
-        pixels = image if is_pixels else picture.pixels()  # type: ignore[union-attr]
+        if not is_pixels and (not self.short_side or min(size_of(image, Decoding())) <= self.short_side):
+            return bytes(image)
+        pixels = image if is_pixels else decode(image, Decoding())
         result = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         if self.short_side and (scale := self.short_side / min(result.size)) < 1:
             width, height = (max(self.short_side, int(side * scale)) for side in result.size)

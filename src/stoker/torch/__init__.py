@@ -1,4 +1,4 @@
-"""A drop-in for `torch.utils.data.DataLoader`."""
+"""A drop-in for `torch.utils.data.DataLoader`, and normalising on the device."""
 
 from stoker.errors import MissingExtraError
 
@@ -8,5 +8,6 @@ except ModuleNotFoundError as error:
     raise MissingExtraError.of("stoker.torch", "PyTorch", "train") from error
 
 from stoker.torch.loader import DataLoader
+from stoker.torch.normalize import Normalize
 
-__all__ = ["DataLoader"]
+__all__ = ["DataLoader", "Normalize"]

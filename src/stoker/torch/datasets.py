@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from stoker.data.order import length_of
 from stoker.data.recipe import Joined, Map, Recipe, Select
 from stoker.data.sources import Columns
-from stoker.formats.image import Decoding
+from stoker.formats.decoding import Decoding
 from stoker.kernels.randomness import Indices
 from stoker.sources.folders import ListedImages
 from stoker.torch.transforms import Translation, Unknown, own_name, translate

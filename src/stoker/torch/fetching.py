@@ -13,13 +13,14 @@ from torch.utils.data import default_collate
 from stoker.data.batching import Assignment, Context, Delivery, Work, collate_with, converted
 from stoker.data.order import Samples
 from stoker.data.program import Program, name_of
-from stoker.data.recipe import Batch, Recipe
+from stoker.data.recipe import Batch, Map, Recipe
 from stoker.data.tree import size_in_bytes
 from stoker.data.workers import Guard, Job, Portable, Task
 from stoker.errors import SampleError
 from stoker.kernels.randomness import Indices, derive_each, derive_key
 from stoker.torch.datasets import as_indices, recipe_of, tensors_of
 from stoker.torch.in_worker import Cargo, renew_worker_seed
+from stoker.torch.mixing import mixing_of
 from stoker.torch.transforms import Translation, Unknown
 
 
@@ -135,11 +136,13 @@ class Fused(AsWritten):
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], recipe: Recipe, ending: Translation) -> None:
         super().__init__(dataset, collate, batched=True)
         self._samples, self._ending = Samples(recipe, (), fuse=True), ending
-        self._batch = Batch(1, False, None if collate is default_collate else _Pairs(collate, ending))
-        self._after_batch = Program((), fuse=True)
+        self._mixing = mixing_of(collate) if ending.floats else None
+        self._batch = Batch(1, False, None if collate is default_collate or self._mixing else _Pairs(collate, ending))
+        self._after_batch = Program([Map(self._mixing, True, recipe.next_salt())] if self._mixing else [], fuse=True)
 
     def describe(self) -> str:
-        return "The data set and its transforms run on the fused path."
+        also = f" So does the collate function's {type(self._mixing).__name__}." if self._mixing else ""
+        return f"The data set and its transforms run on the fused path.{also}"
 
     def cargo(self, initialise: Callable[[int], None] | None) -> Any:
         """With none of the user's code, workers start seconds sooner, since they import no torch."""
@@ -148,7 +151,8 @@ class Fused(AsWritten):
     def finish(self, batch: Any) -> Any:
         if self._batch.collate is not None or not isinstance(batch, dict):
             return batch
-        return [_channels_first(batch["image"], self._ending), torch.from_numpy(batch["label"])]
+        pair = _channels_first(batch["image"], self._ending), torch.from_numpy(batch["label"])
+        return pair if self._mixing else list(pair)
 
     def job(self, indices: Any, key: int, start: int, base_seed: int, context: Context) -> Job[Delivery]:
         if (positions := as_indices(indices, self._samples.length)) is None:

@@ -15,13 +15,17 @@ from stoker.host.code import is_installed
 _SAME_ARGUMENTS = {
     "CenterCrop": ["size"],
     "ColorJitter": ["brightness", "contrast", "saturation", "hue"],
+    "RandAugment": ["num_ops", "magnitude", "num_magnitude_bins", "interpolation", "fill"],
     "RandomAffine": ["degrees", "translate", "scale", "shear", "interpolation", "fill", "center"],
     "RandomCrop": ["size", "padding", "pad_if_needed", "fill", "padding_mode"],
+    "RandomErasing": ["p", "scale", "ratio", "value"],
     "RandomHorizontalFlip": ["p"],
     "RandomResizedCrop": ["size", "scale", "ratio", "interpolation", "antialias"],
     "RandomVerticalFlip": ["p"],
     "Resize": ["size", "interpolation", "max_size", "antialias"],
+    "TrivialAugmentWide": ["num_magnitude_bins", "interpolation", "fill"],
 }
+_AS_PILLOW_ONLY = "RandomAffine", "ColorJitter", "RandAugment", "TrivialAugmentWide"
 _PILLOW, _BYTES, _FLOATS = "a Pillow image", "a uint8 tensor", "a float tensor"
 
 
@@ -108,11 +112,17 @@ def _operator(name: str, step: Any, previous: Any, form: str) -> Operator:
     elif name == "RandomCrop" and ".v2." in type(step).__module__ and step.padding:
         left, right, top, bottom = step.padding
         arguments["padding"] = left, top, right, bottom
+    if name == "RandomErasing":
+        if form == _PILLOW:
+            raise Unknown("RandomErasing is given a Pillow image")
+        arguments["value"] = "random" if step.value is None else step.value
+        if form == _BYTES and isinstance(arguments["value"], str):
+            raise Unknown(f"RandomErasing's noise has no fused form on {form}")
     if "antialias" in arguments:
         arguments["antialias"] = form == _PILLOW or step.antialias
     # On tensors these round otherwise than Pillow does, which our operators follow.
     interpolation = str(getattr(arguments.get("interpolation"), "value", arguments.get("interpolation", "bilinear")))
-    if form != _PILLOW and (name in ("RandomAffine", "ColorJitter") or interpolation not in ("bilinear", "2")):
+    if form != _PILLOW and (name in _AS_PILLOW_ONLY or interpolation not in ("bilinear", "2")):
         raise Unknown(f"the transform {name} has no fused form on {form}")
     return _made(name, arguments)
 

@@ -5,6 +5,7 @@ They act on a sample's "image": uint8 H x W x C, or float32 C x H x W once `Norm
 
 from stoker.vision.affine import RandomAffine
 from stoker.vision.apply import Apply
+from stoker.vision.augment import RandAugment, RandomErasing, TrivialAugmentWide
 from stoker.vision.color import RGB, ColorJitter
 from stoker.vision.geometry import (
     CenterCrop,
@@ -14,7 +15,8 @@ from stoker.vision.geometry import (
     RandomVerticalFlip,
     Resize,
 )
-from stoker.vision.normalize import Normalize
+from stoker.vision.mixing import CutMix, MixUp, RandomChoice
+from stoker.vision.normalize import Normalize, ToDtype
 from stoker.vision.whitening import ZCAWhitening
 
 __all__ = [
@@ -22,13 +24,20 @@ __all__ = [
     "Apply",
     "CenterCrop",
     "ColorJitter",
+    "CutMix",
+    "MixUp",
     "Normalize",
+    "RandAugment",
     "RandomAffine",
+    "RandomChoice",
     "RandomCrop",
+    "RandomErasing",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
     "RandomVerticalFlip",
     "Resize",
+    "ToDtype",
+    "TrivialAugmentWide",
     "ZCAWhitening",
 ]
 

@@ -41,7 +41,7 @@ class _Warp(Pass):
         return form
 
     def run(self, images: Stack, keys: Keys, out: Stack) -> None:
-        height, width, channels, planar = images.form
+        height, width, channels, planar = images.form[:4]
         ranges = self.ranges.copy()
         ranges[affine.SHIFT_X] *= width
         ranges[affine.SHIFT_Y] *= height

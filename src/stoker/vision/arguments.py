@@ -85,10 +85,10 @@ def per_channel(name: str, values: Any, channels: int) -> NDArray[np.float64]:
     return np.resize(np.asarray(values, np.float64), channels)
 
 
-def fill_for(fill: tuple[float, ...], channels: int, planar: bool) -> NDArray[Any]:
-    values = per_channel("fill", fill, channels)
+def fill_for(fill: tuple[float, ...], channels: int, planar: bool, name: str = "fill") -> NDArray[Any]:
+    values = per_channel(name, fill, channels)
     if planar:
         return values.astype(np.float32)
     if values.min() < 0 or values.max() > 255:
-        raise UsageError(f"fill is {fill}, but before Normalize it must be a grey level from 0 to 255.")
+        raise UsageError(f"{name} is {fill}, but before Normalize it must be a grey level from 0 to 255.")
     return values.astype(np.uint8)

@@ -25,19 +25,23 @@ def _require_grey_or_rgb(operator: str, form: Form) -> None:
         raise UsageError(f"{operator} takes images of 1 or 3 channels, not {form.channels}. Select them first.")
 
 
+def require_bytes(operator: str, form: Form) -> None:
+    if form.planar:
+        raise UsageError(f"{operator} takes uint8 images, and this one is float. Put it before Normalize.")
+    _require_grey_or_rgb(operator, form)
+
+
 @dataclass(frozen=True, eq=False)
 class _Jitter(Pass):
     ranges: NDArray[np.float64]
     salt: int
 
     def result(self, form: Form) -> Form:
-        if form.planar:
-            raise UsageError("ColorJitter takes uint8 images, and this one is float. Put it before Normalize.")
-        _require_grey_or_rgb("ColorJitter", form)
+        require_bytes("ColorJitter", form)
         return form
 
     def run(self, images: Stack, keys: Keys, out: Stack) -> None:
-        height, width, channels, _ = images.form
+        height, width, channels = images.form[:3]
         source, target = flat_input(images.array), out.array.reshape(-1)
         jitter(source, height * width, channels, images.rows, keys, self.salt, self.ranges, target, out.rows)
 

@@ -1,6 +1,7 @@
 """Run a chain's passes on a piece of a batch, from wherever its images are into wherever they must go."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from time import perf_counter
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -11,12 +12,13 @@ from stoker.data.memory import BatchMemory
 from stoker.data.piece import Piece, Rows
 from stoker.data.sources import value_at
 from stoker.errors import DataError, UsageError
-from stoker.formats.image import EncodedImages, Picture, open_picture
+from stoker.formats.image import EncodedImages
 from stoker.formats.pillow import to_pixels
 from stoker.kernels import window as w
 from stoker.kernels.randomness import Indices, Keys, derive_each
 from stoker.vision.passes import Form, Pass, Stack
-from stoker.vision.window import Window
+from stoker.vision.pictures import Arrays, Files
+from stoker.vision.window import Render, Window
 
 _TIED_TO_PIXELS = frozenset(
     ["mask", "masks", "segmentation", "box", "boxes", "bbox", "bboxes", "bounding_boxes", "keypoints"]
@@ -27,7 +29,9 @@ _FIRST = np.zeros(1, np.int64)
 
 
 class Fused:
-    """A stage. Arrays of images go through each pass in one call; files are cropped as they are decoded."""
+    """A stage. Arrays of images go through each pass in one call; files are cropped before they are decoded."""
+
+    replaces = "image"
 
     def __init__(self, passes: list[Pass], name: str, mover: str | None) -> None:
         self._passes, self._name, self._mover = passes, name, mover
@@ -54,18 +58,15 @@ class Fused:
         if _is_stack(column):
             self._run_stack(piece, Stack(column, indices), batch)
         elif isinstance(column, EncodedImages):
-            numbers = indices.tolist()
-            files = piece.each("reading", lambda i: column.encoded(numbers[i]))
-            piece.clock.lap("read", len(piece))
-            pictures = piece.each("decoding", lambda i: open_picture(files[i], column.decoding))
-            piece.clock.lap("decode", len(piece))
-            self._run_pictures(piece, pictures, batch, decoding=True)
+            files = Files(piece, column, indices.tolist())
+            files.decode_unusual()
+            self._run_pictures(piece, files, batch)
         else:
             arrays = piece.each(self._name, lambda i: as_image(value_at(column, indices[i])))
             if any(array is not None and array.ndim == 4 for array in arrays):
                 piece.set_field("image", piece.each(self._name, lambda i: self._run_batch(piece, i, arrays[i])))
             else:
-                self._run_pictures(piece, [None if a is None else Picture(a) for a in arrays], batch, decoding=False)
+                self._run_pictures(piece, Arrays(arrays), batch)
 
     def _check_fields(self, piece: Piece) -> None:
         for i, sample in enumerate(piece.samples or [{}]):
@@ -107,43 +108,66 @@ class Fused:
         piece.clock.lap(self._name, len(images.rows))
         return out.array if array.ndim == 4 else out.array[0]
 
-    def _run_pictures(self, piece: Piece, pictures: list[Any], batch: BatchMemory | None, decoding: bool) -> None:
-        sources = [Form.of(p.shape, p.dtype) if p else Form(1, 1, 1, False) for p in pictures]
-        windows = self._head.place(piece.keys, np.array([form[:2] for form in sources]))
-        numbers = windows.tolist()
-        placed = piece.each(self._name, lambda i: self._head.placed_form(sources[i], numbers[i]))
+    def _run_pictures(self, piece: Piece, pictures: Arrays, batch: BatchMemory | None) -> None:
+        windows = self._head.place(piece.keys, pictures.sizes)
+        groups = self._groups(piece, pictures, windows)
+        pictures.narrow_to(windows)
+        if pictures.is_encoded:
+            piece.clock.lap("decode", len(piece))
         results: list[Any] = [None] * len(piece)
-        for form, members in _groups(placed):
+        for (channels, planar, *_), members in groups.items():
             try:
+                form = self._head.placed_form(pictures.forms[members[0]], windows[members[0]].tolist())
                 forms = _forms(self._tail, form)
+                render = self._head.renderer(channels, planar)
             except (DataError, UsageError) as error:
-                for i in members.tolist():
+                for i in members:
                     piece.fail(i, self._name, error)
                 continue
-            out = _destination(batch, forms[-1], piece.slots[members])
-            first = _destination(None, form, members) if self._tail else out
-            for n, i in enumerate(members.tolist()):
-                piece.task.check()
-                try:
-                    pixels = pictures[i].pixels(numbers[i][0][w.SOURCE_END])
-                    if decoding:
-                        piece.clock.lap("decode", 0)
-                    into = Stack(first.array, first.rows[n : n + 1])
-                    self._head.render(Stack(pixels[None], _FIRST), windows[i : i + 1], into)
-                except (DataError, UsageError) as error:
-                    piece.fail(i, self._name, error)
-                    first.array[first.rows[n]] = 0
-                pictures[i] = None
-                piece.clock.lap(self._name, 1)
+            chosen = slice(None) if len(members) == len(piece) else members
+            out = _destination(batch, forms[-1], piece.slots[chosen])
+            first = out if _all_in_place(self._tail) else _destination(None, form, out.rows)
+            self._render_each(piece, pictures, windows, members, render, first)
             if self._tail:
-                _run(self._tail, forms, first, piece.keys[members], out)
+                _run(self._tail, forms, first, piece.keys[chosen], out)
                 piece.clock.lap(self._name, 0)
             if len(members) == len(piece):
                 piece.table["image"] = Rows(*out)
                 return
-            for i, row in zip(members.tolist(), out.rows.tolist(), strict=True):
+            for i, row in zip(members, out.rows.tolist(), strict=True):
                 results[i] = out.array[row]
         piece.set_field("image", results)
+
+    @staticmethod
+    def _groups(piece: Piece, pictures: Arrays, windows: Indices) -> dict[tuple[Any, ...], list[int]]:
+        """The samples whose images become alike, by their channels, whether they are planar, and their windows."""
+        outcomes = zip(pictures.forms, windows[:, :, w.LENGTH].tolist(), windows[:, 0, w.REFUSED].tolist(), strict=True)
+        groups: dict[tuple[Any, ...], list[int]] = {}
+        for i, (form, size, refused) in enumerate(outcomes):
+            if i not in piece.leaving:
+                groups.setdefault((form.channels, form.planar, *size, refused), []).append(i)
+        return groups
+
+    def _render_each(
+        self, piece: Piece, pictures: Arrays, windows: Indices, members: list[int], render: Render, out: Stack
+    ) -> None:
+        """Every line of this loop holds the GIL once for each image."""
+        target, rows, began = render.target(out.array), out.rows, perf_counter()
+        decoding_s = 0.0
+        for n, i in enumerate(members):
+            piece.task.begin(piece.name, i)
+            before = perf_counter()
+            try:
+                pixels = pictures.pixels(i)
+            except DataError as error:
+                piece.fail(i, self._name, error)
+                out.array[rows[n]] = 0
+                continue
+            decoding_s += perf_counter() - before
+            render(pixels, _FIRST, windows[i : i + 1], target, rows[n : n + 1])
+        if pictures.is_encoded:
+            piece.clock.lap("decode", 0, decoding_s / max(perf_counter() - began, 1e-9))
+        piece.clock.lap(self._name, len(members))
 
 
 def tied_to_pixels(fields: Mapping[Any, Any]) -> str | None:
@@ -185,12 +209,6 @@ def _is_stack(column: Any) -> TypeGuard[NDArray[Any]]:
     return column.dtype in (np.uint8, np.float32) and channels <= _MOST_CHANNELS
 
 
-def _groups(forms: list[Form | None]) -> Iterator[tuple[Form, Indices]]:
-    for form in dict.fromkeys(forms):
-        if form is not None:
-            yield form, np.array([i for i, each in enumerate(forms) if each == form])
-
-
 def _forms(passes: list[Pass], form: Form) -> list[Form]:
     """`form`, then what each pass makes of it."""
     forms = [form]
@@ -207,7 +225,11 @@ def _destination(batch: BatchMemory | None, form: Form, slots: Indices) -> Stack
 
 
 def _run(passes: list[Pass], forms: list[Form], images: Stack, keys: Keys, out: Stack) -> None:
-    for step, form in zip(passes, forms[1:], strict=True):
-        result = out if step is passes[-1] else _destination(None, form, images.rows)
+    for number, (step, form) in enumerate(zip(passes, forms[1:], strict=True), 1):
+        result = out if _all_in_place(passes[number:]) else _destination(None, form, images.rows)
         step.run(images, keys, result)
         images = result
+
+
+def _all_in_place(passes: list[Pass]) -> bool:
+    return all(step.works_in_place for step in passes)

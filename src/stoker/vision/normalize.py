@@ -1,18 +1,18 @@
-"""`Normalize`."""
+"""`Normalize` and `ToDtype`."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.data.arguments import one_of
 from stoker.errors import UsageError
 from stoker.kernels.randomness import Keys
 from stoker.vision.base import ImageOperator
-from stoker.vision.passes import Form, Pass, Stack
-from stoker.vision.window import Chain, Scaling
-
-UNIT_SCALE = Scaling((0.0,), (1.0,))
+from stoker.vision.passes import Form, Pass, Stack, Storage
+from stoker.vision.window import UNIT_SCALE, Casting, Chain, Scaling
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,3 +73,25 @@ class Normalize(ImageOperator):
         else:
             chain.scale(UNIT_SCALE._replace(largest_mean=largest_mean))
             chain.add(_PerPixel(self._mean, self._std))
+
+
+def _dtype_named(dtype: Any) -> str:
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    return str(one_of("dtype", name, ["float32", "float16", "bfloat16"]))
+
+
+class ToDtype(ImageOperator):
+    """Give floats of this type: "float32", "float16" or "bfloat16", by name or as NumPy's or torch's type.
+
+    With `scale`, an image that is still uint8 is divided by 255. `channels_last` gives H x W x C instead of
+    C x H x W. Unless the result is float32 C x H x W, no operator may follow.
+    """
+
+    def __init__(self, dtype: Any, scale: bool = False, *, channels_last: bool = False) -> None:
+        name = _dtype_named(dtype)
+        stored = np.dtype(import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
+        self._casting = Casting(Storage(stored, bool(channels_last)), bool(scale))
+        self._arguments = {"dtype": name, "scale": scale, "channels_last": channels_last}
+
+    def _add_to(self, chain: Chain, salt: int) -> None:
+        chain.cast(self._casting)

@@ -9,13 +9,24 @@ from numpy.typing import NDArray
 from stoker.kernels.randomness import Indices, Keys
 
 
+class Storage(NamedTuple):
+    """Another way to hold floats, which only a chain's end can have."""
+
+    dtype: np.dtype[Any]
+    channels_last: bool
+
+
+PLAIN_FLOATS = Storage(np.dtype(np.float32), False)
+
+
 class Form(NamedTuple):
-    """The shape of an image. Planar ones are float32 C x H x W, the others uint8 H x W x C."""
+    """The shape of an image. Planar ones are float32 C x H x W, the others uint8 H x W x C, unless `stored` says."""
 
     height: int
     width: int
     channels: int
     planar: bool
+    stored: Storage | None = None
 
     @staticmethod
     def of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Form":
@@ -24,11 +35,12 @@ class Form(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return (self.channels, self.height, self.width) if self.planar else self[:3]
+        last = self.stored.channels_last if self.stored else not self.planar
+        return self[:3] if last else (self.channels, self.height, self.width)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float32 if self.planar else np.uint8)
+        return self.stored.dtype if self.stored else np.dtype(np.float32 if self.planar else np.uint8)
 
 
 class Stack(NamedTuple):
@@ -43,6 +55,8 @@ class Stack(NamedTuple):
 
 
 class Pass(ABC):
+    works_in_place = False  # it keeps the form, and may be given its input as `out`
+
     def result(self, form: Form) -> Form:
         """What images of this form become. Raises if the pass cannot take them."""
         return form

@@ -15,9 +15,9 @@ import numpy as np
 from stoker.data.recipe import Map, Recipe
 from stoker.data.sources import Reiterable, value_at
 from stoker.errors import DataError
+from stoker.formats.decoding import Decoding
 from stoker.formats.fields import ABSENT, Schema
 from stoker.formats.framing import Rules
-from stoker.formats.image import Decoding
 from stoker.formats.payloads import is_mxnet_image
 from stoker.formats.tar import KEY
 from stoker.sources.collection import Collection

@@ -7,16 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.data.arguments import one_of
+from stoker.data.arguments import one_of, whole_number
 from stoker.data.memory import BatchMemory
 from stoker.data.piece import WHOLE, Piece, Rows, Stage
 from stoker.data.recipe import ENDLESS, Operator
 from stoker.data.sources import value_at
 from stoker.errors import DataError, UsageError
 from stoker.formats import example, payloads, tensor_record
+from stoker.formats.decoding import MODES, Decoding
 from stoker.formats.fields import ABSENT, Place, Schema, Table
 from stoker.formats.framing import MAX_RECORD_BYTES
-from stoker.formats.image import MODES, Decoding, EncodedList
+from stoker.formats.image import EncodedList
 from stoker.formats.packed import Packed
 from stoker.formats.tar import KEY
 from stoker.sources.folder_layout import is_image
@@ -24,6 +25,7 @@ from stoker.sources.folder_layout import is_image
 _IMAGE_FIELDS = "image/encoded", "image", "image_raw", "encoded", "img"
 LABEL_FIELDS = "image/class/label", "label", "labels", "cls", "class", "target", "y"
 _TITLES = {"example": "tf.train.Example", "tensors": "RecordIO-protobuf record"}
+_LEAST_DRAFT = 16  # below it, two scales can give one size
 
 
 def kind_of(record: Any) -> str | None:
@@ -227,6 +229,7 @@ def parse(
     defaults: Mapping[str, Any] | None = None,
     mode: Literal["RGB", "L", "RGBA"] | None = "RGB",
     exif: bool = True,
+    draft: int | None = None,
 ) -> Operator:
     """The step that turns the bytes of records into dicts of their fields, as `stoker.open` does.
 
@@ -235,10 +238,11 @@ def parse(
         shapes: For each field, such as `(28, 28)`; -1 stands for a length that varies. Without one, a single
             value is a number and several are an array.
         defaults: For records that lack the field.
-        mode, exif: For encoded images. With `mode=None` they stay bytes, under their own names.
+        mode, exif, draft: For encoded images. With `mode=None` they stay bytes, under their own names.
     """
-    return Parse(schema_of(dtypes, shapes, defaults), decoding_of(mode, exif))
+    return Parse(schema_of(dtypes, shapes, defaults), decoding_of(mode, exif, draft))
 
 
-def decoding_of(mode: str | None, exif: bool) -> Decoding | None:
-    return None if mode is None else Decoding(one_of("mode", mode, list(MODES)), bool(exif))
+def decoding_of(mode: str | None, exif: bool, draft: int | None = None) -> Decoding | None:
+    side = 0 if draft is None else whole_number("draft", draft, _LEAST_DRAFT)
+    return None if mode is None else Decoding(one_of("mode", mode, list(MODES)), bool(exif), draft=side)

@@ -19,6 +19,7 @@ from stoker.formats import tar
 from stoker.formats.framing import Cursor, Rules, check_size, record_name
 from stoker.formats.packed import Packed
 from stoker.kernels import framing, randomness
+from stoker.kernels.files import AVAILABLE, read_spans
 from stoker.kernels.randomness import Indices, derive_key
 from stoker.sources.arrays import classes_of
 from stoker.sources.records.index import labels_in, spans_of
@@ -112,9 +113,9 @@ class IndexedRecords(Records):
     def _read(self, indices: Indices, check: Callable[[], None], reads: Reads | None) -> Packed:
         sizes = self._sizes[indices]
         out = _BUFFERS.empty((int(sizes.sum()),), np.uint8)
-        if not self.is_remote and os.name == "posix":
+        if not self.is_remote and AVAILABLE:
             where = self._files[indices], self._starts[indices], sizes
-            if len(starts := framing.read_spans(self._paths, *where, np.argsort(indices, kind="stable"), out)):
+            if len(starts := read_spans(self._paths, *where, np.argsort(indices, kind="stable"), out)):
                 return Packed(out, starts, starts + sizes)
         # This way also says what went wrong.
         reads, ends = reads or self._begin_reads(indices), np.cumsum(sizes)

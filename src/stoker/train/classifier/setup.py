@@ -11,7 +11,7 @@ from torch import nn
 
 from stoker.data.dataset import Dataset, concat
 from stoker.errors import UsageError
-from stoker.formats.image import Decoding
+from stoker.formats.decoding import Decoding
 from stoker.sources.collection import split_named
 from stoker.sources.opening import find
 from stoker.sources.records.finding import Options

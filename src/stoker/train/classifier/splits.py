@@ -11,7 +11,7 @@ from stoker.data.dataset import Dataset, concat
 from stoker.data.sources import Columns
 from stoker.data.subsets import labels_of
 from stoker.errors import DataError, UsageError
-from stoker.formats.image import Decoding
+from stoker.formats.decoding import Decoding
 from stoker.sources.collection import Collection, split_named
 from stoker.sources.opening import find, open_split, splits_of
 from stoker.sources.records.finding import Options

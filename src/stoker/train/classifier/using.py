@@ -14,7 +14,7 @@ from stoker.data.loader import Loader, names_in_last_batch
 from stoker.data.piece import Failure
 from stoker.data.skipping import Skipped
 from stoker.errors import DataError, UsageError
-from stoker.formats.image import Decoding
+from stoker.formats.decoding import Decoding
 from stoker.host.cores import available_cores
 from stoker.sources.collection import split_named
 from stoker.sources.folder_layout import holds_images

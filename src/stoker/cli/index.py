@@ -1,0 +1,22 @@
+"""`stoker index`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+
+def index(
+    data: Annotated[list[str], Argument(metavar="DATA...", help="Whatever stoker.open takes. Several are joined.")],
+) -> None:
+    """Build indexes ahead of time, so that training decodes only the part of each JPEG that it crops."""
+    from stoker.tools.index import build_indexes
+
+    for split, done in build_indexes(data).items():
+        if not done.served:
+            print(f"{split}: none of {done.samples:,} samples is a JPEG that a seek index would speed up.")
+            continue
+        size = sum(path.stat().st_size for path in done.paths)
+        print(
+            f"{split}: {done.served:,} of {done.samples:,} images indexed, in {size / 1e6:,.1f} MB "
+            f"({size / done.image_bytes:.1%} of their size): {', '.join(map(str, done.paths))}"
+        )

@@ -1,0 +1,218 @@
+"""Rewrite JPEGs in place as smaller ones that decode to the very same pixels within a box.
+
+The units under the box are copied bit for bit. Only DC values are coded as differences from their neighbours, so
+the first of each run is coded anew. Where finding the units would cost more than it saves, or anything is
+unusual, a sequential file is only told a lower height, at which the decoder stops.
+"""
+
+import numpy as np
+
+from stoker.kernels import huffman, jpeg
+from stoker.kernels import scan as s
+from stoker.kernels import window as w
+from stoker.kernels.bits import (
+    SLACK,
+    Bytes,
+    append_bits,
+    bytes_before_ff,
+    copy_bits,
+    copy_bytes,
+    leading_zeros,
+    set_number,
+    set_word,
+    word_at,
+)
+from stoker.kernels.exif import turning
+from stoker.kernels.huffman import DC_SIZES, Tables
+from stoker.kernels.jit import helper, kernel, leaf, outlined
+from stoker.kernels.randomness import Indices
+from stoker.kernels.scan import Grid, Scan
+from stoker.kernels.seek import seek, spacing_of
+
+# What `trim` says of each file. The size is that of the decoder's output.
+START, END, HEIGHT, WIDTH, ORIENTATION, REDUCTION, STOPS_EARLY = range(7)
+FIELDS = 7
+
+Span = tuple[int, int]
+_CHROMA_MARGIN = 2  # subsampled colour is interpolated from its neighbours
+_LEAST_WIDTH = 16  # the decoder does not interpolate in very narrow images
+_WALK_COST, _SETUP_COST = 0.3, 150  # in the time that decoding one block takes
+_RUN_BYTES = 16  # by which a run's DC differences may grow
+_TABLE_BYTES = 5 + 16 + 256 + DC_SIZES
+
+
+@outlined
+def _recode_unit(scan: Scan, cursor: Indices, written: Indices, out: Bytes, position: int) -> int:
+    """Copy the cursor's unit to follow the DC values `written`. Returns the position after it, or -1."""
+    bit = cursor[s.BIT]
+    for block in range(len(scan.blocks)):
+        c, table = scan.blocks[block, s.COMPONENT], scan.tables[scan.blocks[block, s.DC_TABLE]]
+        start, difference = huffman.read_dc(scan.stream, bit, table)
+        if start < 0:
+            return -1
+        cursor[s.DC + c] += difference
+        difference, written[c] = cursor[s.DC + c] - written[c], cursor[s.DC + c]
+        size = 64 - leading_zeros(abs(difference))
+        bit = huffman.skip_ac(scan.stream, start, scan.tables[scan.blocks[block, s.AC_TABLE]])
+        if size >= DC_SIZES or bit < 0:
+            return -1
+        code, length = huffman.dc_code(table, size)
+        value = (difference - (difference < 0)) & (1 << size) - 1
+        position = copy_bits(
+            scan.stream, start, bit, out, append_bits(out, position, code << size | value, length + size)
+        )
+    cursor[s.UNIT], cursor[s.BIT] = cursor[s.UNIT] + 1, bit
+    return position
+
+
+@helper
+def _copy_units(scan: Scan, notes: Bytes, grid: Grid, rows: Span, columns: Span, out: Bytes) -> int:
+    """Returns the bytes written, or -1."""
+    cursor, written, position = np.zeros(s.CURSOR_SIZE, np.int64), np.zeros(3, np.int64), 0
+    room = 8 * (len(out) - s.MOST_BLOCKS * huffman.MOST_BLOCK_BYTES - _RUN_BYTES - SLACK)
+    for row in range(rows[0], rows[1]):
+        unit, last = row * grid.columns + columns[0], row * grid.columns + columns[1]
+        while unit < last:
+            end = min(last, unit - unit % scan.interval + scan.interval)  # DC values begin anew at a restart
+            if position > room or not seek(scan, notes, cursor, unit, unit):
+                return -1
+            position = _recode_unit(scan, cursor, written, out, position)
+            start = cursor[s.BIT]
+            if position < 0 or not seek(scan, notes, cursor, unit, end):
+                return -1
+            if not 0 <= cursor[s.BIT] - start <= room - position:
+                return -1
+            position, unit = copy_bits(scan.stream, start, cursor[s.BIT], out, position), end
+            for c in range(3):
+                written[c] = cursor[s.DC + c]
+    append_bits(out, position, -1, 8)
+    return (position + 7) >> 3
+
+
+@outlined
+def _write_table(file: Bytes, scan: Scan, table: int, out: Bytes, at: int) -> int:
+    """A DC table gains 16-bit codes for the sizes that it lacks. Returns the offset after it, or -1."""
+    place, unused = scan.definitions[table, 0], scan.definitions[table, 1]
+    end = copy_bytes(file, place, s.definition_size(file, place), out, at + 5)
+    for size in range(DC_SIZES if table < 4 else 0):
+        if not huffman.dc_code(scan.tables[table], size)[1]:
+            if unused >= 0xFFFF or end >= at + 5 + 16 + 255:
+                return -1
+            huffman.add_dc_code(scan.tables[table], size, unused)
+            out[at + 5 + 15] += 1
+            out[end], end, unused = size, end + 1, unused + 1
+    set_number(out, at, 5, (0xFF00 | jpeg.HUFFMAN) << 24 | (end - at - 2) << 8 | (table & 4) << 2 | table & 3)
+    return end
+
+
+@outlined
+def _write_header(file: Bytes, header: Indices, scan: Scan, height: int, width: int, out: Bytes) -> int:
+    at, (start, end) = copy_bytes(file, 0, 2, out, 0), s.next_segment(file, 2)
+    while start < header[jpeg.SCAN_AT]:
+        marker = file[start + 1]
+        is_note = marker > jpeg.APP0 and marker != jpeg.ADOBE  # those two name the colour space
+        if not (is_note or marker == jpeg.HUFFMAN or marker == jpeg.INTERVAL):
+            after = copy_bytes(file, start, end - start, out, at)
+            if start == header[jpeg.FRAME_AT]:
+                set_number(out, at + 5, 4, height << 16 | width)
+            at = after
+        start, end = s.next_segment(file, end)
+    for table in range(s.TABLES):
+        if scan.definitions[table, 0] and at >= 0:
+            at = _write_table(file, scan, table, out, at)
+    return copy_bytes(file, start, end - start, out, at) if at >= 0 else -1
+
+
+@leaf
+def _stuff(bits: Bytes, size: int, out: Bytes, at: int) -> int:
+    """Put a zero after each FF. Returns the offset after the last byte, or -1 if `out` is too short."""
+    done = 0
+    while done < size:
+        if at + SLACK > len(out):
+            return -1
+        word = word_at(bits, done)
+        set_word(out, at, word)
+        plain = bytes_before_ff(word)
+        if plain == 8 and done + 8 <= size:
+            done, at = done + 8, at + 8
+        elif done + plain >= size:
+            return at + size - done
+        else:
+            out[at + plain + 1] = 0
+            done, at = done + plain + 1, at + plain + 2
+    return at
+
+
+@helper
+def _cut(file: Bytes, header: Indices, grid: Grid, notes: Bytes, rows: Span, columns: Span, tables: Tables) -> int:
+    """The file's new size; 0 if it is left as it was."""
+    scan = s.open_scan(file, header, grid, tables)
+    if not len(scan.starts):
+        return 0
+    height = min(rows[1] * grid.unit_height, header[jpeg.HEIGHT]) - rows[0] * grid.unit_height
+    width = min(columns[1] * grid.unit_width, header[jpeg.WIDTH]) - columns[0] * grid.unit_width
+    out, bits = np.empty(len(file) + s.TABLES * _TABLE_BYTES, np.uint8), np.empty(2 * len(scan.stream), np.uint8)
+    at = _write_header(file, header, scan, height, width, out)
+    size = _copy_units(scan, notes, grid, rows, columns, bits) if at >= 0 else -1
+    at = _stuff(bits, size, out, at) if size >= 0 else -1
+    if not 0 <= at <= len(file) - 2:
+        return 0
+    set_number(file, copy_bytes(out, 0, at, file, 0), 2, 0xFF00 | jpeg.END)
+    return at + 2
+
+
+@leaf
+def _units_under(axis: Indices, backwards: bool, length: int, reduction: int, unit: int, least: int) -> Span:
+    """Along one axis of the stored image, which has this length."""
+    shown, margin = -(-length // reduction), _CHROMA_MARGIN if unit > 8 else 0
+    first, end = axis[w.SOURCE_FIRST], axis[w.SOURCE_END]
+    first, end = (shown - end, shown - first) if backwards else (first, end)
+    end = min(max(end + margin, least), shown)
+    first = max(min(first - margin, end - least), 0)
+    return first * reduction // unit, -(-min(end * reduction, length) // unit)
+
+
+@leaf
+def _pays(grid: Grid, spacing: int, rows: Span, columns: Span) -> bool:
+    above, height = rows[1] * grid.columns, rows[1] - rows[0]
+    walked = min(above, height * spacing) if spacing else above
+    return (above - height * (columns[1] - columns[0]) - _WALK_COST * walked) * grid.blocks > _SETUP_COST
+
+
+@kernel
+def trim(data: Bytes, spans: Indices, headers: Indices, windows: Indices, notes: Bytes, places: Indices) -> Indices:
+    """Leave of each ordinary file little more than its window reads, and move the window to match."""
+    trimmed, tables = np.zeros((len(spans), FIELDS), np.int64), np.empty((s.TABLES, huffman.TABLE_SIZE), np.int32)
+    for i in range(len(spans)):
+        header, file, size = headers[i], data[spans[i, 0] : spans[i, 1]], spans[i, 1] - spans[i, 0]
+        height, width, reduction = header[jpeg.HEIGHT], header[jpeg.WIDTH], header[jpeg.REDUCTION]
+        if not height:
+            continue
+        swapped, upwards, leftwards = turning(header[jpeg.ORIENTATION])
+        down, across = windows[i, int(swapped)], windows[i, int(not swapped)]
+        from_bottom, from_right = (leftwards, upwards) if swapped else (upwards, leftwards)
+        grid, top, left, bottom, right = s.grid_of(file, header), 0, 0, height, width
+        if grid.rows:
+            own = notes[places[i, 0] : places[i, 1]]
+            rows = _units_under(down, from_bottom, height, reduction, grid.unit_height, 1)
+            columns = _units_under(across, from_right, width, reduction, grid.unit_width, _LEAST_WIDTH)
+            bottom, pays = min(rows[1] * grid.unit_height, height), _pays(grid, spacing_of(own), rows, columns)
+            cut = _cut(file, header, grid, own, rows, columns, tables) if pays else 0
+            if cut:
+                size, top, left = cut, rows[0] * grid.unit_height, columns[0] * grid.unit_width
+                right = min(columns[1] * grid.unit_width, width)
+            else:
+                set_number(file, header[jpeg.FRAME_AT] + 5, 2, bottom)
+                trimmed[i, STOPS_EARLY] = bottom < height
+        bottom, right, top, left = -(-bottom // reduction), -(-right // reduction), top // reduction, left // reduction
+        w.move(down, -(-height // reduction) - bottom if from_bottom else top)
+        w.move(across, -(-width // reduction) - right if from_right else left)
+        result = trimmed[i]
+        result[START], result[END], result[HEIGHT], result[WIDTH] = (
+            spans[i, 0],
+            spans[i, 0] + size,
+            bottom - top,
+            right - left,
+        )
+        result[ORIENTATION], result[REDUCTION] = header[jpeg.ORIENTATION], reduction
+    return trimmed

@@ -1,0 +1,80 @@
+"""The orientation that a JPEG declares, and how to turn its pixels upright. The bytes are untrusted."""
+
+import numpy as np
+
+from stoker.kernels.bits import Bytes, number
+from stoker.kernels.jit import kernel, leaf
+
+ABSENT, UNUSUAL = 0, -1  # of the unusual, Pillow is the judge
+_TAG, _SHORT, _TIFF_AT = 0x0112, 3, 6
+_EXIF, _HTTP = int.from_bytes(b"Exif\0\0"), int.from_bytes(b"http")
+_LITTLE, _BIG = int.from_bytes(b"II*\0"), int.from_bytes(b"MM\0*")
+_IN_XMP = np.frombuffer(b"tiff:Orientation", np.uint8)
+_TILE = 32
+
+
+@leaf
+def _value(segment: Bytes, at: int, size: int, little: bool) -> int:
+    value = 0
+    for i in range(size):
+        value = value << 8 | int(np.int64(segment[at + (size - 1 - i if little else i)]))
+    return value
+
+
+@leaf
+def orientation_in(segment: Bytes, so_far: int) -> int:
+    """1 to 8, once this APP1 segment has been read too."""
+    if len(segment) < _TIFF_AT or number(segment, 0, _TIFF_AT) != _EXIF or so_far != ABSENT:
+        return so_far
+    if len(segment) < _TIFF_AT + 8 or number(segment, _TIFF_AT, 4) not in (_LITTLE, _BIG):
+        return UNUSUAL
+    little = number(segment, _TIFF_AT, 4) == _LITTLE
+    start = _TIFF_AT + _value(segment, _TIFF_AT + 4, 4, little) + 2
+    if start > len(segment) or start + 12 * _value(segment, start - 2, 2, little) > len(segment):
+        return UNUSUAL
+    for at in range(start, start + 12 * _value(segment, start - 2, 2, little), 12):
+        if _value(segment, at, 2, little) == _TAG:
+            if _value(segment, at + 2, 2, little) != _SHORT or _value(segment, at + 4, 4, little) != 1:
+                return UNUSUAL
+            value = _value(segment, at + 8, 2, little)
+            so_far = value if 1 <= value <= 8 else 1
+    return so_far
+
+
+@leaf
+def mentions_orientation(segment: Bytes) -> bool:
+    """Whether it is XMP that does."""
+    if len(segment) < 4 or number(segment, 0, 4) != _HTTP:
+        return False
+    for at in range(len(segment) - len(_IN_XMP) + 1):
+        same = 0
+        while same < len(_IN_XMP) and segment[at + same] == _IN_XMP[same]:
+            same += 1
+        if same == len(_IN_XMP):
+            return True
+    return False
+
+
+@leaf
+def turning(orientation: int) -> tuple[bool, bool, bool]:
+    """Whether the axes are swapped; then whether the upright image's rows, and its columns, run backwards."""
+    return orientation > 4, orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+
+
+@kernel
+def turn_upright(stored: Bytes, orientation: int, out: Bytes) -> None:
+    """Both are H x W x C, each with its own sides."""
+    swapped, upwards, leftwards = turning(orientation)
+    height, width, channels = out.shape
+    if stored.shape != ((width, height, channels) if swapped else out.shape):
+        raise IndexError("the images differ in size")
+    source, target = stored.reshape(-1), out.reshape(-1)
+    down, across = (channels, height * channels) if swapped else (width * channels, channels)
+    corner = (height - 1) * down * upwards + (width - 1) * across * leftwards
+    down, across = -down if upwards else down, -across if leftwards else across
+    for left in range(0, width, _TILE):  # so that the source's rows stay in the cache
+        for y in range(height):
+            for x in range(left, min(left + _TILE, width)):
+                at, to = corner + y * down + x * across, (y * width + x) * channels
+                for c in range(channels):
+                    target[np.uintp(to + c)] = source[np.uintp(at + c)]

@@ -1,0 +1,106 @@
+"""The last step of every render: from grey levels to the type and layout that the batch has.
+
+Numba has no 16-bit floats, so `out` is viewed as uint16 for float16, and as int16 for bfloat16.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import overload
+from numpy.typing import NDArray
+
+from stoker.kernels.bits import Bytes
+from stoker.kernels.jit import helper, kernel, leaf, outlined
+from stoker.kernels.randomness import Indices
+from stoker.kernels.simd import LANES, load, load_channels, store, to_bfloat16, to_float, to_float16, widen
+
+Floats = NDArray[np.float32]
+
+
+def _as_stored(out: NDArray[Any], values: Any) -> Any:
+    """A vector of float32 in the type of `out`."""
+
+
+def _compile_as_stored(out, values):  # type: ignore[no-untyped-def]
+    if out.dtype == types.uint16:
+        return lambda out, values: to_float16(values)
+    if out.dtype == types.int16:
+        return lambda out, values: to_bfloat16(values)
+    return lambda out, values: values
+
+
+overload(_as_stored)(_compile_as_stored)
+
+
+@leaf
+def _store_some(out: NDArray[Any], at: int, count: int, values: Any, spare: NDArray[Any]) -> None:
+    if count >= LANES:
+        store(out, at, _as_stored(out, values))
+        return
+    store(spare, 0, _as_stored(out, values))
+    for i in range(count):
+        out[at + i] = spare[i]
+
+
+@helper
+def lanes_of(normal: Floats, interleaved: bool) -> Floats:
+    """From each channel's scale and bias: a vector of scales and one of biases, for as many turns as channels."""
+    channels = len(normal)
+    lanes = np.empty(channels * 2 * LANES, np.float32)
+    for turn in range(channels):
+        for lane in range(LANES):
+            c = (turn * LANES + lane) % channels if interleaved else turn
+            lanes[2 * turn * LANES + lane], lanes[(2 * turn + 1) * LANES + lane] = normal[c, 0], normal[c, 1]
+    return lanes
+
+
+@leaf
+def write_plane(levels: Bytes, at: int, count: int, lanes: Floats, c: int, out: Any, to: int, spare: Any) -> None:
+    """A run of one channel. `levels` must go on for a vector more."""
+    scale, bias = load(lanes, 2 * c * LANES), load(lanes, (2 * c + 1) * LANES)
+    for x in range(0, count, LANES):
+        x = max(0, min(x, count - LANES))  # the last vector overlaps the one before it
+        _store_some(out, to + x, count, to_float(widen(load(levels, at + x))) * scale + bias, spare)
+
+
+@leaf
+def write_interleaved(levels: Bytes, at: int, count: int, lanes: Floats, out: Any, to: int, spare: Any) -> None:
+    turn = 0
+    for x in range(0, count, LANES):
+        values = to_float(widen(load(levels, at + x))) * load(lanes, turn) + load(lanes, turn + LANES)
+        _store_some(out, to + x, count - x, values, spare)
+        turn = turn + 2 * LANES if turn + 2 * LANES < len(lanes) else 0
+
+
+@outlined
+def write_planes(levels: Bytes, pixels: int, lanes: Floats, out: Any, to: int, spare: Any, plane: Bytes) -> None:
+    """From H x W x C, which must go on for 16 pixels more. `plane` is room for one channel of that."""
+    channels = len(lanes) // (2 * LANES)
+    if channels == 3:
+        for p in range(0, pixels, LANES):
+            values = load_channels(levels, 3 * p)
+            for c in range(3):
+                scaled = to_float(widen(values[c])) * load(lanes, 2 * c * LANES) + load(lanes, (2 * c + 1) * LANES)
+                _store_some(out, to + c * pixels + p, pixels - p, scaled, spare)
+    elif channels == 1:
+        write_plane(levels, 0, pixels, lanes, 0, out, to, spare)
+    else:
+        for c in range(channels):
+            for p in range(pixels):
+                plane[p] = levels[p * channels + c]
+            write_plane(plane, 0, pixels, lanes, c, out, to + c * pixels, spare)
+
+
+@kernel
+def convert(source: Floats, channels: int, pixels: int, interleaved: bool, out: Any, slots: Indices) -> None:
+    """Write the float32 C x H x W images of `source` to these slots of `out`."""
+    size = channels * pixels
+    staged, spare = np.empty(size + LANES, np.float32), np.empty(LANES, out.dtype)
+    step, plane = (channels, 1) if interleaved else (1, pixels)
+    for i in range(len(slots)):
+        for c in range(channels):
+            for p in range(pixels):
+                staged[np.uintp(c * plane + p * step)] = source[np.uintp(i * size + c * pixels + p)]
+        for x in range(0, size, LANES):
+            _store_some(out, slots[i] * size + x, size - x, load(staged, x), spare)

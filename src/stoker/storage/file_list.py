@@ -1,0 +1,115 @@
+"""Long lists of files: compact in memory, and kept in the cache folder for as long as no folder has changed."""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+import zlib
+from array import array
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from stoker.host.atomic import replacing
+from stoker.storage.cache import cache_folder
+from stoker.storage.files import printable, walk
+from stoker.storage.remote import Url
+
+VERSION = 1
+_WORTH_KEEPING = 20_000  # files
+_SETTLED_NS = 3_000_000_000  # a change within the same tick of the file system's clock would not show
+# On these, a folder's times change when a file is added or removed. On mounted buckets and FAT they need not.
+_TRUSTED = {"apfs", "beegfs", "btrfs", "ceph", "ext2", "ext3", "ext4", "f2fs", "gpfs", "hfs", "lustre", "nfs", "nfs4"}
+_TRUSTED |= {"ntfs", "overlay", "tmpfs", "xfs", "zfs"}
+
+
+class FileList:
+    """Many paths in two flat arrays, which take a fraction of the memory of as many strings."""
+
+    def __init__(self, root: str = "") -> None:
+        self._root = os.fsencode(os.path.join(root, "") if root else "")
+        self._names = bytearray()
+        self._ends = array("q", [0])
+
+    def append(self, path: str) -> None:
+        """`path` must lie under the root."""
+        self._names += os.fsencode(path)[len(self._root) :]
+        self._ends.append(len(self._names))
+
+    def extend(self, prefix: str, names: Iterable[str]) -> None:
+        start = os.fsencode(prefix)[len(self._root) :]
+        for name in map(os.fsencode, names):
+            self._names += start + name
+            self._ends.append(len(self._names))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        return self._root + self._names[self._ends[index] : self._ends[index + 1]]
+
+    def name(self, index: int) -> str:
+        return printable(self[index])
+
+    def checksum(self, counts: list[int]) -> int:
+        return zlib.crc32(self._names, zlib.crc32(self._ends, zlib.crc32(repr(counts).encode())))
+
+
+def files_under(root: Path, tops: Sequence[str], suffixes: tuple[str, ...]) -> tuple[FileList, list[int]]:
+    """The files with these suffixes beneath each of these folders of `root` in turn, and how many each has."""
+    key = json.dumps([str(root), list(tops), suffixes])
+    path = cache_folder() / "listings" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.v{VERSION}.listing"
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, EOFError):  # then it is made anew
+        if not isinstance(root, Url) and (kept := _load(path, root)):
+            return kept
+    files, counts, folders, began = FileList(str(root)), [], [], time.time_ns()
+    for top in tops:
+        before = len(files)
+        for folder, names in walk(root / top if top else root):
+            folders.append(folder)
+            files.extend(os.path.join(folder, ""), (name for name in names if name.lower().endswith(suffixes)))
+        counts.append(len(files) - before)
+    if len(files) >= _WORTH_KEEPING and not isinstance(root, Url):
+        with contextlib.suppress(OSError):  # a full or read-only cache costs only time
+            _save(path, files, counts, folders, began)
+    return files, counts
+
+
+def _stamp(folder: str) -> list[int]:
+    status = os.stat(folder)
+    return [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _shows_changes(folders: list[str]) -> bool:
+    import psutil
+
+    kinds = {each.mountpoint: each.fstype.lower() for each in psutil.disk_partitions(all=True)}
+    on_each_device = {os.stat(folder).st_dev: folder for folder in folders}.values()
+    real = (Path(folder).resolve() for folder in on_each_device)
+    return all(next((kinds[str(p)] for p in (each, *each.parents) if str(p) in kinds), "") in _TRUSTED for each in real)
+
+
+def _save(path: Path, files: FileList, counts: list[int], folders: list[str], began: int) -> None:
+    stamps = {folder: _stamp(folder) for folder in folders}
+    if max(changed for _, _, changed in stamps.values()) > began - _SETTLED_NS or not _shows_changes(folders):
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(
+            json.dumps({"folders": stamps, "counts": counts, "checksum": files.checksum(counts)}).encode() + b"\n"
+        )
+        file.write(files._ends)
+        file.write(files._names)
+
+
+def _load(path: Path, root: Path) -> tuple[FileList, list[int]] | None:
+    with path.open("rb") as file:
+        header, files = json.loads(file.readline()), FileList(str(root))
+        counts, left = header["counts"], path.stat().st_size - file.tell()
+        table_bytes = 8 * (sum(counts) + 1)
+        if not 0 < table_bytes <= left or any(_stamp(name) != stamp for name, stamp in dict(header["folders"]).items()):
+            return None
+        files._ends, files._names = array("q", bytes(table_bytes)), bytearray(left - table_bytes)
+        file.readinto(files._ends)
+        file.readinto(files._names)
+    return (files, counts) if files.checksum(counts) == header["checksum"] else None

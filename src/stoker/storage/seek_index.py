@@ -1,0 +1,98 @@
+"""The file that keeps a data set's seek notes, by the digest of each image's content.
+
+Threads, ranks and runs add to it at the same time. Each record is sealed with its image's digest, so a changed
+image, a killed writer or a damaged disk can only make a record unusable. `docs/stored-formats.md` has the layout.
+"""
+
+import hashlib
+import logging
+import os
+import shutil
+import struct
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from stoker.errors import StorageError
+from stoker.kernels import files
+from stoker.kernels.bits import Bytes
+from stoker.kernels.hash_table import ENTRY_BYTES, SIZE_BITS, WINDOW, look_up, seal
+from stoker.kernels.randomness import Indices
+from stoker.storage.cache import cache_folder
+from stoker.storage.descriptor import Descriptor
+
+VERSION = 1
+SWITCH = "STOKER_SEEK_INDEX"
+_COUNT, _ENTRY = struct.Struct(">q8x"), struct.Struct(">qQ")
+_LEAST_FREE_BYTES = 1 << 30
+_WRITING = threading.Lock()  # the file's own lock excludes only other processes
+NO_NOTES = np.empty(0, np.uint8)
+
+
+def is_switched_on() -> bool:
+    return files.AVAILABLE and os.environ.get(SWITCH, "").lower() not in ("0", "off", "false", "no")
+
+
+class SeekIndex:
+    """`home` names the place where the `count` images lie. The file is made when there is something to put in it."""
+
+    def __init__(self, home: str, count: int) -> None:
+        self._slots = 1 << max(2 * count - 1, 1).bit_length()
+        name = hashlib.sha256(os.fsencode(home)).hexdigest()[:24]
+        self.path: Path = cache_folder() / "seek" / f"{name}-{self._slots}.v{VERSION}.notes"
+        self.problem = ""  # why it takes no more
+        self._table_end = _COUNT.size + (self._slots + WINDOW) * ENTRY_BYTES
+        self._reader: Descriptor | None = None
+
+    def get(self, keys: Indices, room: int) -> tuple[Bytes, Indices]:
+        """The notes for these digests, and where each lies."""
+        reader = self._reader
+        if reader is None:
+            try:
+                reader = self._reader = Descriptor(os.open(self.path, os.O_RDONLY))
+            except OSError:
+                return NO_NOTES, np.zeros((len(keys), 2), np.int64)
+        return look_up(reader.number, _COUNT.size, self._slots, keys, room)
+
+    def exists(self) -> bool:
+        return self._reader is not None or os.access(self.path, os.R_OK)
+
+    def put(self, records: list[tuple[list[int], Bytes]]) -> None:
+        """Each with its digest. After a fault, `problem` says what it was."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(self.path.parent).free < _LEAST_FREE_BYTES:
+                raise StorageError("less than 1 GiB is free there")
+            with _WRITING:
+                file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+                try:
+                    os.lockf(file, os.F_LOCK, 0)
+                    self._append(file, records)
+                finally:
+                    os.close(file)
+        except OSError as error:
+            if not self.problem:
+                self.problem = error.strerror or str(error)
+                logging.getLogger("stoker").info("The seek index %s takes no more: %s.", self.path, self.problem)
+
+    def _append(self, file: int, records: list[tuple[list[int], Bytes]]) -> None:
+        [count] = _COUNT.unpack(os.pread(file, _COUNT.size, 0).ljust(_COUNT.size, b"\0"))
+        if not 0 <= count < self._slots:  # at least half of it is for images that have since changed
+            count = 0
+            os.ftruncate(file, 0)
+        end = max(os.fstat(file).st_size, self._table_end)
+        for (key, rest), notes in records:
+            home = _COUNT.size + (key & self._slots - 1) * ENTRY_BYTES
+            window = os.pread(file, WINDOW * ENTRY_BYTES, home).ljust(WINDOW * ENTRY_BYTES, b"\0")
+            entries = list(_ENTRY.iter_unpack(window))
+            slot = next((n for n, (other, _) in enumerate(entries) if other in (key, 0)), 0)
+            record = notes.tobytes() + struct.pack(">q", seal(notes, rest))
+            other, where = entries[slot]
+            # Another rank may have been first, or the data may hold the image twice.
+            if len(notes) >> SIZE_BITS or (other == key and os.pread(file, len(record), where >> SIZE_BITS) == record):
+                continue
+            if os.pwrite(file, record, end) == len(record):
+                os.pwrite(file, _ENTRY.pack(key, end << SIZE_BITS | len(notes)), home + slot * ENTRY_BYTES)
+                count, end = count + 1, end + len(record)
+        os.pwrite(file, _COUNT.pack(count), 0)

@@ -1,0 +1,72 @@
+"""Build a data set's indexes ahead of time: where its records lie, and the seek notes of its JPEGs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.data.loader import Loader
+from stoker.data.memory import BatchMemory
+from stoker.data.piece import Piece, Rows, Stage
+from stoker.data.recipe import Operator
+from stoker.data.sources import Source
+from stoker.errors import StorageError, UsageError
+from stoker.formats.image import EncodedImages
+from stoker.sources.opening import find, open_split, splits_of
+from stoker.sources.records.finding import Options
+from stoker.storage.seek_index import SWITCH, is_switched_on
+from stoker.tools.progress import progress
+from stoker.vision.pictures import Files, index_of
+
+_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Indexed:
+    samples: int
+    served: int  # by the seek index
+    image_bytes: int
+    paths: list[Path]
+
+
+class _TakeNotes(Operator):
+    """Leaves of each sample the size of its image, and whether the index serves it."""
+
+    @staticmethod
+    def _fuse(chain: Sequence[tuple[Any, int]]) -> Stage:
+        return _TakeNotes()
+
+    def piece_size(self, columns: Mapping[str, Any]) -> None:
+        return None
+
+    def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
+        column, indices = piece.table.get("image", (None, None))
+        sizes = np.zeros((len(piece), 2), np.int64)
+        if isinstance(column, EncodedImages) and indices is not None:
+            files = Files(piece, column, indices.tolist())
+            sizes = np.hstack([np.diff(files.jpegs.spans), np.diff(files.notes(take_new=True)[1]) > 0])
+        piece.samples, piece.table = None, {"sizes": Rows(sizes, np.arange(len(piece)))}
+
+
+def build_indexes(data: list[str]) -> dict[str, Indexed]:
+    """For each split. Opening records indexes them."""
+    if not is_switched_on():
+        raise UsageError(f"The seek index is off: {SWITCH} says so, or this system is not POSIX.")
+    found, results = find(data, Options()), {}
+    for split in splits_of(found):
+        samples, totals = open_split(found, split), np.zeros(3, np.int64)
+        indexes = [
+            index_of(source) for source, _ in samples._recipe.paths() if isinstance(source, Source) and len(source)
+        ]
+        loader = Loader(samples.map(_TakeNotes()).batch(_AT_ONCE), world_size=1, pad=False, on_error="skip")
+        with loader, progress(f"Indexing {split}", None if samples._recipe.is_stream else len(samples)) as advance:
+            for batch in loader:
+                totals += len(batch["sizes"]), *batch["sizes"].sum(axis=0)
+                advance(len(batch["sizes"]))
+                if full := next((index for index in indexes if index and index.problem), None):
+                    raise StorageError(f"Cannot write {full.path}: {full.problem}. Set STOKER_CACHE to another folder.")
+        paths = list(dict.fromkeys(index.path for index in indexes if index and index.exists()))
+        results[split] = Indexed(int(totals[0]), int(totals[2]), int(totals[1]), paths)
+    return results

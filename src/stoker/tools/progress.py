@@ -1,0 +1,29 @@
+"""The progress of a command that goes through all of its data."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+_PLAIN_LINE_S = 10.0
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and a plain line now and then elsewhere."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console, done, shown = Console(stderr=True), 0, time.monotonic()
+
+    def advance(samples: int) -> None:
+        nonlocal done, shown
+        done += samples
+        bar.update(task, completed=done)
+        if not console.is_interactive and time.monotonic() - shown > _PLAIN_LINE_S:
+            shown = time.monotonic()
+            print(f"{title}: {done:,}{f' of {total:,}' if total else ''}", file=sys.stderr, flush=True)
+
+    with Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
+        task = bar.add_task(title, total=total)
+        yield advance

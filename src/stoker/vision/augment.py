@@ -1,0 +1,161 @@
+"""`RandAugment`, `TrivialAugmentWide` and `RandomErasing`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.data.arguments import whole_number
+from stoker.errors import UsageError
+from stoker.kernels import augment as a
+from stoker.kernels.erase import erase
+from stoker.kernels.pixels import flat_input, layout_of
+from stoker.kernels.randomness import Keys
+from stoker.vision import arguments
+from stoker.vision.base import ImageOperator
+from stoker.vision.color import require_bytes
+from stoker.vision.passes import Form, Pass, Stack
+from stoker.vision.window import Chain
+
+_MOST_BINS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class _Augment(Pass):
+    name: str
+    count: int
+    magnitudes: NDArray[np.float64]
+    relative_shifts: bool  # or else in pixels
+    bilinear: bool
+    fill: tuple[float, ...]
+    salt: int = 0
+
+    def result(self, form: Form) -> Form:
+        require_bytes(self.name, form)
+        arguments.fill_for(self.fill, form.channels, planar=False)
+        return form
+
+    def run(self, images: Stack, keys: Keys, out: Stack) -> None:
+        form, magnitudes = images.form, self.magnitudes.copy()
+        if self.relative_shifts:
+            magnitudes[a.SHIFT_X] *= form.width
+            magnitudes[a.SHIFT_Y] *= form.height
+        magnitudes = magnitudes.astype(np.float32).astype(np.float64)  # as torchvision holds them
+        source, layout = flat_input(images.array), layout_of(images.array)
+        how = self.salt, self.count, magnitudes, self.bilinear, arguments.fill_for(self.fill, form.channels, False)
+        a.augment(source, layout, images.rows, keys, *how, out.array.reshape(-1), out.rows)
+
+
+def _magnitudes(bins: int, shear: float, shift: float, angle: float, colour: float, lost_bits: int) -> Any:
+    """For each change, its amount in each bin."""
+    if whole_number("num_magnitude_bins", bins, 2) > _MOST_BINS:
+        raise UsageError(f"num_magnitude_bins is {bins:,}, and the limit is {_MOST_BINS:,}.")
+    most = np.zeros(a.CHANGES)
+    most[[a.SHEAR_X, a.SHEAR_Y]], most[[a.SHIFT_X, a.SHIFT_Y]], most[a.ROTATE] = shear, shift, angle
+    most[a.BRIGHTNESS : a.SHARPNESS + 1] = colour
+    magnitudes = np.outer(most, np.arange(bins)) / (bins - 1)
+    magnitudes[a.POSTERIZE] = np.round(8 - np.arange(bins, dtype=np.float32) / np.float32((bins - 1) / lost_bits))
+    magnitudes[a.SOLARIZE] = np.linspace(255, 0, bins)
+    return magnitudes
+
+
+class _Policy(ImageOperator):
+    _moves_pixels = _is_random = True
+
+    def _choose(self, count: int, magnitudes: Any, relative_shifts: bool, interpolation: Any, fill: Any) -> None:
+        name, interpolation = type(self).__name__, arguments.interpolation_named(interpolation)
+        if interpolation == "bicubic":
+            raise UsageError(f"{name} interpolates by 'nearest' or 'bilinear', not 'bicubic'.")
+        bilinear = interpolation == "bilinear"
+        self._pass = _Augment(name, count, magnitudes, relative_shifts, bilinear, arguments.fill_values(fill))
+        self._arguments |= {"interpolation": interpolation, "fill": fill}
+
+    def _add_to(self, chain: Chain, salt: int) -> None:
+        chain.add(replace(self._pass, salt=salt))
+
+
+class RandAugment(_Policy):
+    """`num_ops` of fourteen changes of shape and colour, chosen at random, each of the strength `magnitude`."""
+
+    def __init__(
+        self,
+        num_ops: int = 2,
+        magnitude: int = 9,
+        num_magnitude_bins: int = 31,
+        interpolation: Any = "nearest",
+        fill: float | Sequence[float] | None = None,
+    ) -> None:
+        magnitudes = _magnitudes(num_magnitude_bins, 0.3, 150 / 331, 30, 0.9, 4)
+        if whole_number("magnitude", magnitude, 0) >= num_magnitude_bins:
+            raise UsageError(f"magnitude must be below num_magnitude_bins, {num_magnitude_bins}, not {magnitude}.")
+        self._arguments = {"num_ops": num_ops, "magnitude": magnitude, "num_magnitude_bins": num_magnitude_bins}
+        self._choose(whole_number("num_ops", num_ops, 0), magnitudes[:, [magnitude]], True, interpolation, fill)
+
+
+class TrivialAugmentWide(_Policy):
+    """One of fourteen changes of shape and colour, of a random strength."""
+
+    def __init__(
+        self, num_magnitude_bins: int = 31, interpolation: Any = "nearest", fill: float | Sequence[float] | None = None
+    ) -> None:
+        self._arguments = {"num_magnitude_bins": num_magnitude_bins}
+        self._choose(1, _magnitudes(num_magnitude_bins, 0.99, 32, 135, 0.99, 6), False, interpolation, fill)
+
+
+@dataclass(frozen=True, eq=False)
+class _Erase(Pass):
+    probability: float
+    ranges: NDArray[np.float64]
+    values: tuple[float, ...]  # none for noise
+    salt: int = 0
+    works_in_place = True
+
+    def result(self, form: Form) -> Form:
+        if not (self.values or form.planar):
+            raise UsageError('RandomErasing with value="random" draws normal noise. Put it after Normalize.')
+        self._values_for(form)
+        return form
+
+    def _values_for(self, form: Form) -> NDArray[Any]:
+        if not self.values:
+            return np.empty(0, np.float32)
+        return arguments.fill_for(self.values, form.channels, form.planar, "value")
+
+    def run(self, images: Stack, keys: Keys, out: Stack) -> None:
+        if images.array is not out.array:
+            out.array[out.rows] = images.array[images.rows]
+        how = self.salt, self.probability, self.ranges, self._values_for(images.form)
+        erase(out.array.reshape(-1), layout_of(out.array), out.rows, keys, *how)
+
+
+class RandomErasing(ImageOperator):
+    """With probability `p`, fill a rectangle with `value`: a number, one for each channel, or "random".
+
+    `scale` bounds its share of the area, and `ratio` its height over its width. `inplace` changes nothing.
+    """
+
+    _is_random = True
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: Sequence[float] = (0.02, 0.33),
+        ratio: Sequence[float] = (0.3, 3.3),
+        value: float | Sequence[float] | str = 0.0,
+        inplace: bool = False,
+    ) -> None:
+        [probability] = arguments.numbers("p", p, (1,), 0, 1)
+        ranges = np.array([*arguments.interval("scale", scale, 0, 1), *arguments.positive_interval("ratio", ratio)])
+        is_noise = isinstance(value, str) and value == "random"
+        counts = (max(1, len(arguments.listed(value))),)
+        values = (
+            () if is_noise else tuple(arguments.numbers('value, unless "random",', value, counts, -math.inf, math.inf))
+        )
+        self._pass = _Erase(probability, ranges, values)
+        self._arguments = {"p": p, "scale": scale, "ratio": ratio, "value": value}
+
+    def _add_to(self, chain: Chain, salt: int) -> None:
+        chain.add(replace(self._pass, salt=salt))
