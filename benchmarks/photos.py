@@ -70,6 +70,7 @@ def bare(folder, workers):
     import simplejpeg
 
     from stoker.kernels.randomness import derive_each
+    from stoker.vision.passes import Stack
     from stoker.vision.window import Chain
 
     chain, contents = Chain(), [Path(path).read_bytes() for path in dict.fromkeys(files_in(folder))]
@@ -77,6 +78,7 @@ def bare(folder, workers):
         operator._add_to(chain, salt)
     [window], done = chain.passes, queue.SimpleQueue()
     render, sizes = window.renderer(3, False), np.array([simplejpeg.decode_jpeg_header(c)[:2] for c in contents])
+    places = np.insert(sizes, 0, 0, axis=1)
 
     def work(rng):
         out, slots, memory = np.empty((BATCH, *SHAPE), np.float32), np.arange(BATCH), np.empty(1 << 28, np.uint8)
@@ -87,7 +89,7 @@ def bare(folder, workers):
             )
             for n, number in enumerate(chosen.tolist()):
                 pixels = simplejpeg.decode_jpeg(contents[number], buffer=memory)
-                render(pixels, slots[:1], windows[n : n + 1], out.reshape(-1), slots[n : n + 1])
+                render(pixels, places[number : number + 1], windows[n : n + 1], Stack(out, slots[n : n + 1]))
             done.put(out)
 
     for seed in range(workers):
@@ -273,6 +275,7 @@ def spdl(folder, workers):
         return np.stack(list(map(normalised, images)))
 
     files = files_in(folder)
+    load(files[0])  # it needs FFmpeg's libraries, and the pipeline would pass over every failure
     builder = PipelineBuilder().add_source(iter(lambda: random.choice(files), None))
     pipeline = builder.aggregate(BATCH).pipe(load_batch, concurrency=workers).add_sink(3).build(num_threads=workers)
     with pipeline.auto_stop():

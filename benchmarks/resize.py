@@ -13,6 +13,7 @@ from photos import operators
 
 from stoker.kernels import window as w
 from stoker.kernels.randomness import derive_each
+from stoker.vision.passes import Stack
 from stoker.vision.window import Chain
 
 ROUNDS, SLOTS = 7, 100  # with that many, the output does not stay in the processor's cache
@@ -23,7 +24,8 @@ for salt, operator in enumerate(operators()):
 [window], numbers = chain.passes, np.arange(len(images))
 sizes = np.array([image.shape[:2] for image in images])
 windows = window.place(derive_each(np.zeros(len(images), np.uint64), numbers), sizes)
-render, out = window.renderer(3, False), np.zeros(SLOTS * 3 * 224 * 224, np.float32)
+render, out = window.renderer(3, False), np.zeros((SLOTS, 3, 224, 224), np.float32)
+places = np.insert(sizes, 0, 0, axis=1)
 
 resizer, resized = peer.Resizer(), peer.ImageData(224, 224, peer.PixelType.U8x3)
 sources = [peer.ImageData(image.shape[1], image.shape[0], peer.PixelType.U8x3, image.tobytes()) for image in images]
@@ -33,7 +35,7 @@ options = [peer.ResizeOptions(resize_alg=bilinear, crop_box=peer.CropBox(*box)) 
 
 contenders = {
     "Stoker: resize, flip and normalise": lambda i: render(
-        images[i], numbers[:1], windows[i : i + 1], out, numbers[i % SLOTS :][:1]
+        images[i], places[i : i + 1], windows[i : i + 1], Stack(out, numbers[i % SLOTS :][:1])
     ),
     f"fast_image_resize ({resizer.cpu_extensions.name}): resize": lambda i: resizer.resize(
         sources[i], resized, options[i]

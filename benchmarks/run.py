@@ -25,7 +25,12 @@ def measure(work, recipe, folder, options):
     command = [sys.executable, Path(__file__).with_name("measure.py"), *arguments]
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | QUIET | {"STOKER_CACHE": cache}
-        done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+        try:
+            done = subprocess.run(
+                command, capture_output=True, text=True, env=environment, timeout=120 + options.seconds
+            )
+        except subprocess.TimeoutExpired:
+            return "it gave no result in two minutes"
     if done.returncode:
         return (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]
     return json.loads(done.stdout.splitlines()[-1])

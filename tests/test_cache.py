@@ -262,3 +262,21 @@ def test_an_image_keeps_its_orientation(tmp_path, folder):
     paths = stoker.source([save(tmp_path / "turned.jpg", photo(4, 8), exif=exif)])
     data = paths.map(Image.open).cache(folder).map(lambda image: ImageOps.exif_transpose(image).size)
     assert list(data) == list(data) == [(4, 8)]
+
+
+def test_operators_read_cached_images_where_they_lie_and_see_changed_files(tmp_path):
+    from support import class_folders, noise, save
+
+    from stoker import vision
+
+    root = class_folders(tmp_path, each=20, size=(30, 41), suffix="jpg")
+    steps = vision.RandomErasing(1), vision.RandomResizedCrop(16), vision.Normalize(0.5, 0.5)
+    files = stoker.open(root)
+    for cached in (files.cache(), files.cache(max_bytes=50_000), files.map(vision.Resize(20)).cache()):
+        fresh = files.map(vision.Resize(20)) if len(cached._recipe.steps) > 1 else files
+        for turn in range(4):
+            if turn == 2:
+                save(root / "cat" / "3.jpg", noise(25, 25, 3, seed=id(cached)))
+            assert plain(epoch(cached.shuffle().map(*steps).batch(8))) == plain(
+                list(fresh.shuffle().map(*steps).batch(8))
+            )

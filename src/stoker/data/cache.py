@@ -1,20 +1,23 @@
 """`Dataset.cache`: keep what the steps so far made of each sample, for as long as it is still right."""
 
 import contextlib
+import math
 import operator
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.data.fingerprint import fingerprint
 from stoker.data.glance import glance
-from stoker.data.piece import Piece
+from stoker.data.piece import Piece, Rows
 from stoker.data.recipe import Batch, Cache, Change, Filter, Map, Recipe, Take, is_random, is_users
-from stoker.data.sources import Source
+from stoker.data.sources import Columns, Source
 from stoker.errors import UsageError
 from stoker.host.memory import spare_memory
 from stoker.storage import sample_bytes, shelf
@@ -54,6 +57,21 @@ def renew_caches(recipe: Recipe) -> None:
         kept.renew()
 
 
+@dataclass(frozen=True)
+class Lent:
+    """A column of uint8 arrays that lie in the cache. Each row of `places` is an offset in `data`, then a shape."""
+
+    data: NDArray[np.uint8]
+    places: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> NDArray[np.uint8]:
+        offset, *shape = self.places[index].tolist()
+        return self.data[offset : offset + math.prod(shape)].reshape(shape).copy()
+
+
 class Kept:
     """The samples of one source after some steps. A record is (stamps of the files read, [sample] or [])."""
 
@@ -69,10 +87,11 @@ class Kept:
         self._changes_itself: bool | None = None
         self._looked: list[Any] | None = None  # a glance at the steps as they were fingerprinted
         self._read_once: Stamps | None = None  # files that the first sample opened for all
+        self._located: dict[int, tuple[Stamps, tuple[int, ...]]] = {}  # what `_lend` has found so far
         self._opening = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_looked": None, "_changes_itself": True}  # nobody changes a worker's copy
+        return vars(self) | {"_looked": None, "_located": {}, "_changes_itself": True}  # nobody changes a copy
 
     def serves(self, source: Source | None, changes: Sequence[Change]) -> bool:
         same_steps = len(changes) == len(self._changes) and all(map(operator.is_, changes, self._changes))
@@ -88,7 +107,7 @@ class Kept:
             if self._shelf is None or not self._changes_itself:
                 current = self._describe_work()
                 if self._shelf is None or current != self._fingerprint:
-                    self._shelf, self._fingerprint = self._open(current), current
+                    self._shelf, self._fingerprint, self._located = self._open(current), current, {}
                 self._looked = self._glance()
             return self._shelf
 
@@ -115,6 +134,8 @@ class Kept:
         """
         store = self._shelf or self.renew()
         indices = piece.indices.tolist()
+        if lent is not None and self._lend(store, piece, indices, lent):
+            return
         records = [self._read(store, index, lent) for index in indices]
         missing = np.array([i for i, record in enumerate(records) if record is None], np.int64)
         piece.clock.lap("read cache", len(indices) - len(missing))
@@ -146,6 +167,38 @@ class Kept:
             if piece.files is not None:  # on its way into a later cache
                 piece.files.setdefault(int(piece.slots[i]), {}).update(stamps)
         piece.sweep()
+
+    def _lend(self, store: Shelf, piece: Piece, indices: list[int], field: str) -> bool:
+        """Give the piece columns instead of samples, if the cache is in memory and only spares reading that field."""
+        source = self._source
+        if store.path is not None or self._changes or piece.files is not None or not isinstance(source, Columns):
+            return False
+        if field not in source.columns or isinstance(source.columns[field], np.ndarray):
+            return False
+        if not all(isinstance(column, np.ndarray) for name, column in source.columns.items() if name != field):
+            return False
+        known, places = self._located, []
+        for index in indices:
+            if (found := known.get(index) or self._locate(store, index, field)) is None or not unchanged(found[0]):
+                known.pop(index, None)
+                return False
+            known[index] = found
+            places.append(found[1])
+        piece.table = {name: Rows(column, piece.indices) for name, column in source.columns.items()}
+        lent = Lent(store.contents_mapped(), np.array(places))
+        piece.table[field] = Rows(lent, np.arange(len(places)))
+        piece.clock.lap("read cache", len(places))
+        return True
+
+    def _locate(self, store: Shelf, index: int, field: str) -> tuple[Stamps, tuple[int, ...]] | None:
+        if (record := self._read(store, index, field)) is None:
+            return None
+        stamps, [sample] = record
+        array, mapped = sample.get(field), store.contents_mapped()
+        if not (isinstance(array, np.ndarray) and array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] <= 4):
+            return None
+        offset = array.ctypes.data - mapped.ctypes.data  # another thread may have mapped it anew since
+        return (stamps, (offset, *array.shape)) if 0 <= offset <= len(mapped) - array.size and array.size else None
 
     def _see_whether_it_changes_itself(self) -> None:
         if self._changes_itself is None:

@@ -14,9 +14,8 @@ class Clock:
         self.stages: dict[str, StageTimes] = {}
         self._wall, self._cpu = perf_counter(), thread_time()
 
-    def lap(self, stage: str, samples: int, share: float = 1.0) -> None:
-        """With a `share`, the rest of the time is left for the next lap."""
-        wall, cpu = self._wall + share * (perf_counter() - self._wall), self._cpu + share * (thread_time() - self._cpu)
+    def lap(self, stage: str, samples: int) -> None:
+        wall, cpu = perf_counter(), thread_time()
         times = self.stages.get(stage)
         if times is None:
             times = self.stages[stage] = StageTimes(stage)

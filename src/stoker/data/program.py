@@ -16,7 +16,7 @@ from stoker.data.workers import Guard
 from stoker.errors import UsageError
 
 # Small enough to share one batch among all cores, large enough that handing it out costs little.
-_PIECE_SAMPLES, _FUSED_PIECE_SAMPLES = 8, 16
+_PIECE_SAMPLES, _MOST_READ_SAMPLES = 8, 32
 _PIECE_BYTES = 4 << 20
 
 
@@ -50,14 +50,17 @@ class Program:
         if source.record_bytes and not self._cached and all(stage.piece_size({}) for stage in self._stages):
             return max(_PIECE_SAMPLES, _PIECE_BYTES // source.record_bytes)
         columns = source.columns if isinstance(source, Columns) else {}
-        arrays = [column for column in columns.values() if isinstance(column, np.ndarray)]
-        if self._cached or not arrays or len(arrays) < len(columns):
-            is_fused = self._stages and all(hasattr(stage, "replaces") for stage in self._stages)
-            return _FUSED_PIECE_SAMPLES if is_fused and not source.is_users else _PIECE_SAMPLES
+        if not columns or (self._cached and self._cached[1]):
+            return _PIECE_SAMPLES
         if source not in self._piece_sizes:
+            arrays = [column for column in columns.values() if isinstance(column, np.ndarray)]
             by_bytes = _PIECE_BYTES * len(source) // max(1, sum(array.nbytes for array in arrays))
-            sizes = [by_bytes, *(stage.piece_size(columns) or 0 for stage in self._stages)]
-            self._piece_sizes[source] = max(_PIECE_SAMPLES, min(sizes))
+            if not self._cached and len(arrays) == len(columns):
+                size = min([by_bytes, *(stage.piece_size(columns) or 0 for stage in self._stages)])
+            else:  # fields that must be read gain by longer pieces only if operators read them
+                size = min([by_bytes, min((stage.piece_size(columns) or 0 for stage in self._stages), default=0)])
+                size = min(size, _MOST_READ_SAMPLES)
+            self._piece_sizes[source] = max(_PIECE_SAMPLES, size)
         return self._piece_sizes[source]
 
     def run(self, piece: Piece, batch: BatchMemory | None) -> Piece:

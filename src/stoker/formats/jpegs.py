@@ -49,22 +49,24 @@ class Jpegs:
         return [*span, *size, orientation, reduction, False]
 
     def whole(self, i: int) -> Pixels | None:
-        return self.pixels(self._untrimmed(self.spans[i].tolist(), self._headers[i].tolist()), None)
+        pixels = np.empty((*self.sizes[i].tolist(), self.channels), np.uint8)
+        part = self._untrimmed(self.spans[i].tolist(), self._headers[i].tolist())
+        return pixels if self.decode(part, pixels.reshape(-1)) else None
 
-    def pixels(self, part: list[int], memory: Bytes | None) -> Pixels | None:
-        """Of one of the parts, perhaps in `memory`. None if this decoder refuses it, and Pillow should judge."""
+    def decode(self, part: list[int], out: Bytes) -> tuple[int, int] | None:
+        """Write it to the start of `out`, and give its size. None if it is refused, and Pillow should judge."""
         start, end, height, width, orientation, reduction, stops_early = part
         least_height, least_width = (height, width) if reduction > 1 else (0, 0)
+        memory = out if orientation == 1 else None
         try:  # when it stops early, it warns of the bytes that are left over
-            stored: Pixels = simplejpeg.decode_jpeg(
+            stored = simplejpeg.decode_jpeg(
                 self.data[start:end], self._space, False, False, least_height, least_width, 1, memory, not stops_early
             )
         except ValueError:
             return None
         if stored.shape != (height, width, self.channels):
             return None
-        if orientation == 1:
-            return stored
-        upright = np.empty((width, height, self.channels) if orientation > 4 else stored.shape, np.uint8)
-        turn_upright(stored, orientation, upright)
-        return upright
+        size = (width, height) if orientation > 4 else (height, width)
+        if orientation != 1:
+            turn_upright(stored, orientation, out[: stored.size].reshape(*size, -1))
+        return size

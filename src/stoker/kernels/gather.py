@@ -9,9 +9,11 @@ from stoker.kernels import window as w
 from stoker.kernels.bits import Bytes
 from stoker.kernels.jit import helper, kernel, leaf, outlined
 from stoker.kernels.output import Floats, lanes_of, write_interleaved, write_planes
-from stoker.kernels.pixels import OUTSIDE, fold
+from stoker.kernels.pixels import HEIGHT, OFFSET, OUTSIDE, WIDTH, fold
 from stoker.kernels.randomness import Indices
-from stoker.kernels.simd import LANES, load, load_mirrored, store
+from stoker.kernels.simd import LANES, load, load_mirrored, prefetch, store
+
+_AHEAD_BYTES, _CACHE_LINE = 4096, 64
 
 
 @leaf
@@ -28,10 +30,10 @@ def _offsets(axis: Indices, border: int, stride: int, offsets: Indices) -> tuple
 
 
 @leaf
-def _require_inside(window: Indices, height: int, width: int) -> None:
+def _require_inside(window: Indices, place: Indices) -> None:
     if min(window[0, w.SOURCE_FIRST], window[1, w.SOURCE_FIRST]) < 0:
         raise IndexError("the window lies outside the image")
-    if window[0, w.SOURCE_END] > height or window[1, w.SOURCE_END] > width:
+    if window[0, w.SOURCE_END] > place[HEIGHT] or window[1, w.SOURCE_END] > place[WIDTH]:
         raise IndexError("the window lies outside the image")
 
 
@@ -48,8 +50,11 @@ def _copy_run(source: Bytes, at: int, count: int, channels: int, forward: bool, 
     """`count` pixels, of which the first lies at `at`. The last vector overlaps the one before it."""
     size = count * channels
     if forward and size >= LANES:
-        for x in range(0, size, LANES):
-            store(out, to + min(x, size - LANES), load(source, at + min(x, size - LANES)))
+        x = 0
+        while x < size - LANES:
+            store(out, to + x, load(source, at + x))
+            x += LANES
+        store(out, to + size - LANES, load(source, at + size - LANES))
     elif not forward and channels == 3 and count >= LANES:
         for x in range(0, size, 3 * LANES):
             x = min(x, size - 3 * LANES)
@@ -72,19 +77,31 @@ def _copy_window(
     top, bottom = _offsets(window[0], border, stride, ys)
     left, right = _offsets(window[1], border, channels, xs)
     (first, end), forward = _unpadded(window[1]), window[1, w.STEP] == window[1, w.SOURCE_STEP]
-    for y in range(height):
-        row = to + y * len(fill)
-        if right - left < width or not top <= y < bottom:
-            _copy_run(fill, 0, width, channels, True, out, row)
-        if top <= y < bottom:
-            if first < end:
-                _copy_run(
-                    source, image + ys[y] + xs[first], end - first, channels, forward, out, row + first * channels
-                )
-            for start, stop in ((left, min(first, right)), (max(end, left), right)):  # mirrored or repeated pixels
-                for x in range(start, stop):
-                    for c in range(channels):
-                        out[np.uintp(row + x * channels + c)] = source[np.uintp(image + ys[y] + xs[x] + c)]
+    line = len(fill)
+    if right - left < width or bottom - top < height:
+        for y in range(height):
+            _copy_run(fill, 0, width, channels, True, out, to + y * line)
+    if first < end:
+        start, count, row = image + xs[first], end - first, to + first * channels
+        if forward:  # decided here, so that each loop is compiled for one direction
+            for y in range(top, bottom):
+                _copy_run(source, start + ys[np.uintp(y)], count, channels, True, out, row + y * line)
+        else:
+            for y in range(top, bottom):
+                _copy_run(source, start + ys[np.uintp(y)], count, channels, False, out, row + y * line)
+    for x in range(left, right):
+        if not first <= x < end:  # a mirrored or repeated pixel
+            for y in range(top, bottom):
+                for c in range(channels):
+                    out[np.uintp(to + y * line + x * channels + c)] = source[np.uintp(image + ys[y] + xs[x] + c)]
+
+
+@leaf
+def _fetch_ahead(source: Bytes, places: Indices, i: int, channels: int) -> None:
+    """Shuffled small images would each wait for memory."""
+    if i < len(places):
+        for at in range(0, min(places[i, HEIGHT] * places[i, WIDTH] * channels, _AHEAD_BYTES), _CACHE_LINE):
+            prefetch(source, places[i, OFFSET] + at)
 
 
 @helper
@@ -98,22 +115,21 @@ def _row_of(fill: Bytes, width: int) -> Bytes:
 
 @kernel
 def gather(
-    images: Bytes, rows: Indices, windows: Indices, out: Bytes, slots: Indices, border: int, fill: Bytes
+    source: Bytes, places: Indices, windows: Indices, out: Bytes, slots: Indices, border: int, fill: Bytes
 ) -> None:
-    """Write the window of H x W x C image `rows[i]` to image `slots[i]` of `out`. `fill` is one pixel."""
-    (height, width, channels), source = images.shape[-3:], images.reshape(-1)
+    """Write the window of H x W x C image at `places[i]` to image `slots[i]` of `out`. `fill` is one pixel."""
     size = windows[0, 0, w.LENGTH], windows[0, 1, w.LENGTH]
     filler, offsets = _row_of(fill, size[1]), np.empty(size[0] + size[1], np.int64)
-    for i in range(len(rows)):
-        _require_inside(windows[i], height, width)
-        image, to = rows[i] * height * width * channels, slots[i] * size[0] * len(filler)
-        _copy_window(source, image, width * channels, windows[i], border, filler, out, to, offsets)
+    for i in range(len(places)):
+        _require_inside(windows[i], places[i])
+        image, stride, to = places[i, OFFSET], places[i, WIDTH] * len(fill), slots[i] * size[0] * len(filler)
+        _copy_window(source, image, stride, windows[i], border, filler, out, to, offsets)
 
 
 @kernel
 def gather_scaled(
-    images: Bytes,
-    rows: Indices,
+    source: Bytes,
+    places: Indices,
     windows: Indices,
     out: NDArray[Any],
     slots: Indices,
@@ -123,15 +139,16 @@ def gather_scaled(
     interleaved: bool,
 ) -> None:
     """The same into floats, with `normal`'s scale and bias for each channel."""
-    (height, width, channels), source = images.shape[-3:], images.reshape(-1)
     size = windows[0, 0, w.LENGTH], windows[0, 1, w.LENGTH]
     filler, offsets, pixels = _row_of(fill, size[1]), np.empty(size[0] + size[1], np.int64), size[0] * size[1]
+    channels = len(fill)
     levels, plane = np.empty((pixels + LANES) * channels, np.uint8), np.empty(pixels + LANES, np.uint8)
     lanes, spare = lanes_of(normal, interleaved), np.empty(LANES, out.dtype)
-    for i in range(len(rows)):
-        _require_inside(windows[i], height, width)
-        image, to = rows[i] * height * width * channels, slots[i] * pixels * channels
-        _copy_window(source, image, width * channels, windows[i], border, filler, levels, 0, offsets)
+    for i in range(len(places)):
+        _require_inside(windows[i], places[i])
+        image, stride, to = places[i, OFFSET], places[i, WIDTH] * len(fill), slots[i] * pixels * channels
+        _copy_window(source, image, stride, windows[i], border, filler, levels, 0, offsets)
+        _fetch_ahead(source, places, i + 1, channels)
         if interleaved:
             write_interleaved(levels, 0, pixels * channels, lanes, out, to, spare)
         else:
@@ -139,16 +156,17 @@ def gather_scaled(
 
 
 @kernel
-def gather_floats(images: Floats, rows: Indices, windows: Indices, out: Floats, border: int, fill: Floats) -> None:
-    """The same for N x C x H x W images that are already normalised."""
+def gather_floats(source: Floats, places: Indices, windows: Indices, out: Floats, border: int, fill: Floats) -> None:
+    """The same for C x H x W images that are already normalised."""
     _, channels, height, width = out.shape
     ys, xs = np.empty(height, np.int64), np.empty(width, np.int64)
-    for i in range(len(rows)):
-        _require_inside(windows[i], images.shape[2], images.shape[3])
-        top, bottom = _offsets(windows[i, 0], border, 1, ys)
+    for i in range(len(places)):
+        _require_inside(windows[i], places[i])
+        top, bottom = _offsets(windows[i, 0], border, places[i, WIDTH], ys)
         left, right = _offsets(windows[i, 1], border, 1, xs)
         for c in range(channels):
+            plane = places[i, OFFSET] + c * places[i, HEIGHT] * places[i, WIDTH]
             for y in range(height):
                 for x in range(width):
                     inside = top <= y < bottom and left <= x < right
-                    out[i, c, y, x] = images[rows[i], c, np.uintp(ys[y]), np.uintp(xs[x])] if inside else fill[c]
+                    out[i, c, y, x] = source[np.uintp(plane + ys[y] + xs[x])] if inside else fill[c]

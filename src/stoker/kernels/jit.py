@@ -34,9 +34,18 @@ class _QuickCache(FunctionCache):  # type: ignore[misc]
 
 def kernel(function: F) -> F:
     """Compile a function that Python calls."""
+    return _callable(function, nogil=True)
+
+
+def brief(function: F) -> F:
+    """A kernel that keeps the GIL, because winning it back would take longer than its work."""
+    return _callable(function, nogil=False)
+
+
+def _callable(function: F, nogil: bool) -> F:
     checked = "_checked" if numba.config.BOUNDSCHECK else ""
     function.__qualname__ += f"_{_DIGEST:08x}{checked}"
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    compiled = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
     with contextlib.suppress(RuntimeError):  # no writable folder for the cache: compile in every process instead
         if not numba.config.DISABLE_JIT:
             compiled._cache = _QuickCache(function)

@@ -13,6 +13,8 @@ from stoker.kernels.jit import leaf
 
 Layout = tuple[int, int, int, int, int, int]  # height, width, channels, then the stride of each
 
+OFFSET, HEIGHT, WIDTH = range(3)  # a place: where one of several images of any sizes lies in a flat array
+
 CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP = range(5)
 OUTSIDE = -1
 

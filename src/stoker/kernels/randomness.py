@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.kernels.jit import helper, kernel
+from stoker.kernels.jit import brief, helper
 
 Keys = NDArray[np.uint64]
 Indices = NDArray[np.int64]
@@ -51,7 +51,7 @@ def below(key: Any, number: Any, count: int) -> int:
     return int(np.int64(derive(key, number) % np.uint64(count)))
 
 
-@kernel
+@brief
 def derive_each(keys: Keys, numbers: Indices) -> Keys:
     derived = np.empty(len(numbers), np.uint64)
     for i in range(len(numbers)):
@@ -79,7 +79,7 @@ def _permute(key: Any, position: int, count: int) -> int:
             return position
 
 
-@kernel
+@brief
 def shuffle(positions: Indices, keys: Keys, salt: int, count: int, block: int) -> Indices:
     """Permute range(count) in constant memory, keeping runs of `block` indices together."""
     indices = np.empty(len(positions), np.int64)
@@ -100,7 +100,7 @@ def shuffle(positions: Indices, keys: Keys, salt: int, count: int, block: int) -
     return indices
 
 
-@kernel
+@brief
 def choose(positions: Indices, keys: Keys, salt: int, cumulative: NDArray[np.float64]) -> Indices:
     """For each position, an index drawn with the weights whose running sum is `cumulative`."""
     indices = np.empty(len(positions), np.int64)

@@ -17,6 +17,7 @@ from stoker.kernels import window as w
 from stoker.kernels.bits import Bytes, copy_bytes
 from stoker.kernels.jit import helper, kernel, leaf
 from stoker.kernels.output import Floats, lanes_of, write_interleaved, write_plane
+from stoker.kernels.pixels import HEIGHT, OFFSET, WIDTH
 from stoker.kernels.randomness import Indices
 from stoker.kernels.simd import LANES, load, narrow, splat, store, to_grey_levels, transpose, widen
 from stoker.kernels.taps import FRACTION_BITS, taps
@@ -112,26 +113,35 @@ def _mix_rows(resized: Bytes, at: int, line: int, run: int, weights: NDArray[np.
 
 @helper
 def _first_pass(
-    images: Bytes, row: int, window: Indices, method: int, antialias: bool, planar: bool
+    source: Bytes, place: Indices, channels: int, window: Indices, method: int, antialias: bool, planar: bool
 ) -> tuple[Bytes, Taps]:
     """The rows that the window reads, at their new width; and the taps that mix them, counted from the first."""
-    height, width, channels = images.shape[-3:]
+    height, width = place[HEIGHT], place[WIDTH]
     across, down = taps(window[1], method, antialias), taps(window[0], method, antialias)
     top, needed = _reach(down, height)
     for y in range(len(down[0])):
         down[0][y] -= top
-    start = (row * height + top) * width * channels
-    return _resize_across(images.reshape(-1), start, needed, width, channels, across, planar), down
+    start = place[OFFSET] + top * width * channels
+    return _resize_across(source, start, needed, width, channels, across, planar), down
 
 
 @kernel
 def resample(
-    images: Bytes, rows: Indices, windows: Indices, out: Bytes, slots: Indices, method: int, antialias: bool
+    source: Bytes,
+    places: Indices,
+    windows: Indices,
+    out: Bytes,
+    slots: Indices,
+    method: int,
+    antialias: bool,
+    channels: int,
 ) -> None:
-    """Write the window of H x W x C image `rows[i]` to image `slots[i]` of `out`."""
-    for i in range(len(rows)):
-        resized, (firsts, counts, weights) = _first_pass(images, rows[i], windows[i], method, antialias, False)
-        run = windows[i, 1, w.LENGTH] * images.shape[-1]
+    """Write the window of H x W x C image at `places[i]` to image `slots[i]` of `out`."""
+    for i in range(len(places)):
+        resized, (firsts, counts, weights) = _first_pass(
+            source, places[i], channels, windows[i], method, antialias, False
+        )
+        run = windows[i, 1, w.LENGTH] * channels
         line, levels = _whole_vectors(run), np.empty(run + LANES, np.uint8)
         for y in range(len(firsts)):
             _mix_rows(resized, firsts[y] * line, line, run, weights[y, : counts[y]], levels, 0)
@@ -140,8 +150,8 @@ def resample(
 
 @kernel
 def resample_scaled(
-    images: Bytes,
-    rows: Indices,
+    source: Bytes,
+    places: Indices,
     windows: Indices,
     out: NDArray[Any],
     slots: Indices,
@@ -151,9 +161,9 @@ def resample_scaled(
     interleaved: bool,
 ) -> None:
     """The same into floats, with `normal`'s scale and bias for each channel."""
-    channels, lanes, spare = images.shape[-1], lanes_of(normal, interleaved), np.empty(LANES, out.dtype)
-    for i in range(len(rows)):
-        resized, down = _first_pass(images, rows[i], windows[i], method, antialias, not interleaved)
+    channels, lanes, spare = len(normal), lanes_of(normal, interleaved), np.empty(LANES, out.dtype)
+    for i in range(len(places)):
+        resized, down = _first_pass(source, places[i], channels, windows[i], method, antialias, not interleaved)
         (firsts, counts, weights), height, width = down, windows[i, 0, w.LENGTH], windows[i, 1, w.LENGTH]
         planes, run = (1, width * channels) if interleaved else (channels, width)
         line, levels = _whole_vectors(width * channels), np.empty(run + LANES, np.uint8)
@@ -170,24 +180,25 @@ def resample_scaled(
 @kernel
 def resample_floats(
     source: NDArray[np.float32],
-    rows: Indices,
+    places: Indices,
     windows: Indices,
     out: NDArray[np.float32],
     method: int,
     antialias: bool,
 ) -> None:
-    """The same for N x C x H x W images that are already normalised: no rounding, and no hurry."""
-    for i in range(len(rows)):
+    """The same for C x H x W images that are already normalised: no rounding, and no hurry."""
+    for i in range(len(places)):
         across, down = taps(windows[i, 1], method, antialias), taps(windows[i, 0], method, antialias)
-        top, needed = _reach(down, source.shape[2])
-        _reach(across, source.shape[3])
+        top, needed = _reach(down, places[i, HEIGHT])
+        _reach(across, places[i, WIDTH])
         resized = np.empty((needed, out.shape[3]), np.float64)
-        for c in range(source.shape[1]):
+        for c in range(out.shape[1]):
             for y in range(needed):
+                row = places[i, OFFSET] + (c * places[i, HEIGHT] + top + y) * places[i, WIDTH]
                 for x in range(out.shape[3]):
                     total = 0.0
                     for k in range(across[1][x]):
-                        total += source[rows[i], c, top + y, across[0][x] + k] * across[2][x, k]
+                        total += source[row + across[0][x] + k] * across[2][x, k]
                     resized[y, x] = total
             for y in range(out.shape[2]):
                 for x in range(out.shape[3]):

@@ -70,6 +70,19 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @_instruction
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """A hint that these bytes will be read soon. It never faults."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        function = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+        hint = cgutils.get_or_insert_function(builder.module, function, "llvm.prefetch.p0")
+        builder.call(hint, [address, _INT32(0), _INT32(2), _INT32(1)])
+
+    return types.void(array, types.intp), emit
+
+
+@_instruction
 def splat(_: Any, value: Any) -> Any:
     """`value` in every lane."""
 

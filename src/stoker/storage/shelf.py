@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.errors import StorageError
 from stoker.host.memory import nameless_file
@@ -56,11 +57,16 @@ class Shelf:
             if not any(os.pread(self._file.number, _ENTRY.size, number * _ENTRY.size)):
                 return None
             try:
-                self._mapped = mmap.mmap(self._file.number, 0, access=mmap.ACCESS_READ)
+                with _GROWING:  # or a shorter mapping could replace a longer one
+                    self._mapped = mmap.mmap(self._file.number, 0, access=mmap.ACCESS_READ)
             except OSError:  # a limit on address space
                 return self.get(number)
             entry = self._mapped_entry(number)
         return entry
+
+    def contents_mapped(self) -> NDArray[np.uint8]:
+        """All that `view` has given views of."""
+        return np.frombuffer(self._mapped, np.uint8)
 
     def _mapped_entry(self, number: int) -> memoryview | None:
         if not (mapped := self._mapped):

@@ -1,13 +1,13 @@
 """Run a chain's passes on a piece of a batch, from wherever its images are into wherever they must go."""
 
 from collections.abc import Mapping
-from time import perf_counter
 from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from stoker.data.cache import Lent
 from stoker.data.memory import BatchMemory
 from stoker.data.piece import Piece, Rows
 from stoker.data.sources import value_at
@@ -17,15 +17,14 @@ from stoker.formats.pillow import to_pixels
 from stoker.kernels import window as w
 from stoker.kernels.randomness import Indices, Keys, derive_each
 from stoker.vision.passes import Form, Pass, Stack
-from stoker.vision.pictures import Arrays, Files
-from stoker.vision.window import Render, Window
+from stoker.vision.pictures import Arrays, Cached, Files, Pictures, files_at_once
+from stoker.vision.window import Window
 
 _TIED_TO_PIXELS = frozenset(
     ["mask", "masks", "segmentation", "box", "boxes", "bbox", "bboxes", "bounding_boxes", "keypoints"]
 )
 _MOST_CHANNELS = 4
 _PIECE_PIXEL_BYTES = 4 << 20
-_FIRST = np.zeros(1, np.int64)
 
 
 class Fused:
@@ -35,12 +34,15 @@ class Fused:
 
     def __init__(self, passes: list[Pass], name: str, mover: str | None) -> None:
         self._passes, self._name, self._mover = passes, name, mover
+        self._last_forms: list[Form] | None = None
         # Images that come one by one are first brought together, by a window that does nothing if need be.
         head = passes[0]
         self._head, self._tail = (head, passes[1:]) if isinstance(head, Window) else (Window(), passes)
 
     def piece_size(self, columns: Mapping[str, Any]) -> int | None:
         images = columns.get("image")
+        if isinstance(images, EncodedImages):
+            return files_at_once(images)
         if not _is_stack(images):
             return None
         try:
@@ -57,6 +59,8 @@ class Fused:
         column, indices = rows
         if _is_stack(column):
             self._run_stack(piece, Stack(column, indices), batch)
+        elif isinstance(column, Lent):
+            self._run_pictures(piece, Cached(column, indices), batch)
         elif isinstance(column, EncodedImages):
             files = Files(piece, column, indices.tolist())
             files.decode_unusual()
@@ -88,13 +92,14 @@ class Fused:
 
     def _run_stack(self, piece: Piece, images: Stack, batch: BatchMemory | None) -> None:
         try:
-            forms = _forms(self._passes, images.form)
+            if (known := self._last_forms) is None or known[0] != images.form:
+                known = self._last_forms = _forms(self._passes, images.form)
         except (DataError, UsageError) as error:
             for i in range(len(piece)):
                 piece.fail(i, self._name, error)
             return
-        out = _destination(batch, forms[-1], piece.slots)
-        _run(self._passes, forms, images, piece.keys, out)
+        out = _destination(batch, known[-1], piece.slots)
+        _run(self._passes, known, images, piece.keys, out)
         piece.table["image"] = Rows(*out)
         piece.clock.lap(self._name, len(piece))
 
@@ -108,18 +113,15 @@ class Fused:
         piece.clock.lap(self._name, len(images.rows))
         return out.array if array.ndim == 4 else out.array[0]
 
-    def _run_pictures(self, piece: Piece, pictures: Arrays, batch: BatchMemory | None) -> None:
+    def _run_pictures(self, piece: Piece, pictures: Pictures, batch: BatchMemory | None) -> None:
         windows = self._head.place(piece.keys, pictures.sizes)
-        groups = self._groups(piece, pictures, windows)
+        groups = _groups(piece, pictures, windows)
         pictures.narrow_to(windows)
-        if pictures.is_encoded:
-            piece.clock.lap("decode", len(piece))
         results: list[Any] = [None] * len(piece)
         for (channels, planar, *_), members in groups.items():
             try:
-                form = self._head.placed_form(pictures.forms[members[0]], windows[members[0]].tolist())
-                forms = _forms(self._tail, form)
-                render = self._head.renderer(channels, planar)
+                form = self._head.placed_form(Form(0, 0, channels, planar), windows[members[0]].tolist())
+                forms, render = _forms(self._tail, form), self._head.renderer(channels, planar)
             except (DataError, UsageError) as error:
                 for i in members:
                     piece.fail(i, self._name, error)
@@ -127,8 +129,13 @@ class Fused:
             chosen = slice(None) if len(members) == len(piece) else members
             out = _destination(batch, forms[-1], piece.slots[chosen])
             first = out if _all_in_place(self._tail) else _destination(None, form, out.rows)
-            self._render_each(piece, pictures, windows, members, render, first)
+            rows = np.empty(len(piece), np.int64)
+            rows[chosen] = first.rows
+            for images, places, some in pictures.pixels(members):
+                render(images, places, windows[some], Stack(first.array, rows[some]))
+                piece.clock.lap(self._name, len(places))
             if self._tail:
+                first.array[rows[list(piece.leaving.intersection(members))]] = 0
                 _run(self._tail, forms, first, piece.keys[chosen], out)
                 piece.clock.lap(self._name, 0)
             if len(members) == len(piece):
@@ -138,36 +145,15 @@ class Fused:
                 results[i] = out.array[row]
         piece.set_field("image", results)
 
-    @staticmethod
-    def _groups(piece: Piece, pictures: Arrays, windows: Indices) -> dict[tuple[Any, ...], list[int]]:
-        """The samples whose images become alike, by their channels, whether they are planar, and their windows."""
-        outcomes = zip(pictures.forms, windows[:, :, w.LENGTH].tolist(), windows[:, 0, w.REFUSED].tolist(), strict=True)
-        groups: dict[tuple[Any, ...], list[int]] = {}
-        for i, (form, size, refused) in enumerate(outcomes):
-            if i not in piece.leaving:
-                groups.setdefault((form.channels, form.planar, *size, refused), []).append(i)
-        return groups
 
-    def _render_each(
-        self, piece: Piece, pictures: Arrays, windows: Indices, members: list[int], render: Render, out: Stack
-    ) -> None:
-        """Every line of this loop holds the GIL once for each image."""
-        target, rows, began = render.target(out.array), out.rows, perf_counter()
-        decoding_s = 0.0
-        for n, i in enumerate(members):
-            piece.task.begin(piece.name, i)
-            before = perf_counter()
-            try:
-                pixels = pictures.pixels(i)
-            except DataError as error:
-                piece.fail(i, self._name, error)
-                out.array[rows[n]] = 0
-                continue
-            decoding_s += perf_counter() - before
-            render(pixels, _FIRST, windows[i : i + 1], target, rows[n : n + 1])
-        if pictures.is_encoded:
-            piece.clock.lap("decode", 0, decoding_s / max(perf_counter() - began, 1e-9))
-        piece.clock.lap(self._name, len(members))
+def _groups(piece: Piece, pictures: Pictures, windows: Indices) -> dict[tuple[Any, ...], list[int]]:
+    """The samples whose images become alike, by their channels, whether they are planar, and their windows."""
+    outcomes = zip(pictures.kinds, windows[:, :, w.LENGTH].tolist(), windows[:, 0, w.REFUSED].tolist(), strict=True)
+    groups: dict[tuple[Any, ...], list[int]] = {}
+    for i, (kind, size, refused) in enumerate(outcomes):
+        if i not in piece.leaving:
+            groups.setdefault((*kind, *size, refused), []).append(i)
+    return groups
 
 
 def tied_to_pixels(fields: Mapping[Any, Any]) -> str | None:

@@ -9,7 +9,8 @@ from stoker.kernels import pixels
 from stoker.kernels import window as w
 from stoker.vision import arguments
 from stoker.vision.base import ImageOperator
-from stoker.vision.window import Chain, Padding, Resizing
+from stoker.vision.render import Padding, Resizing
+from stoker.vision.window import Chain
 
 Size = int | Sequence[int]
 _PADDING_MODES = {

@@ -12,7 +12,8 @@ from stoker.errors import UsageError
 from stoker.kernels.randomness import Keys
 from stoker.vision.base import ImageOperator
 from stoker.vision.passes import Form, Pass, Stack, Storage
-from stoker.vision.window import UNIT_SCALE, Casting, Chain, Scaling
+from stoker.vision.render import UNIT_SCALE, Casting, Scaling
+from stoker.vision.window import Chain
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,11 +3,14 @@
 import os
 import threading
 import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
+from stoker.data.cache import Lent
 from stoker.data.piece import Piece
 from stoker.data.sources import Listed, Source
 from stoker.errors import DataError
@@ -19,9 +22,13 @@ from stoker.kernels.bits import Bytes, put_bytes
 from stoker.kernels.hash_table import digests
 from stoker.kernels.randomness import Indices
 from stoker.storage.seek_index import NO_NOTES, SeekIndex, is_switched_on
+from stoker.storage.stamps import stamp_of
 from stoker.vision.passes import Form
 
+Part = tuple[Any, Indices, list[int]]  # an array of images, their places in it, and whose they are
 _KEPT_BYTES = 64 << 20  # of one thread's buffer; also the largest file that is read along with others
+_PIECE_FILE_BYTES, _PIXEL_BYTES_AT_ONCE = 4 << 20, 4 << 20
+_MOST_FILES, _FILES_SIZED = 32, 8
 _NOTHING = Form(1, 1, 1, False)
 _indexes: "weakref.WeakKeyDictionary[Source, SeekIndex | None]" = weakref.WeakKeyDictionary()
 
@@ -55,42 +62,68 @@ def index_of(source: Source) -> SeekIndex | None:
     return _indexes[source]
 
 
-class Arrays:
-    """Images that are decoded already; None for one that has failed."""
+def files_at_once(column: EncodedImages) -> int | None:
+    """For local files. Much of the Python for a piece is the same whatever its length, and holds the GIL."""
+    if not (paths := column.paths(list(range(0, len(column), len(column) // _FILES_SIZED + 1)))):
+        return None
+    sizes = [stamp[0] for stamp in map(stamp_of, paths) if stamp]
+    return min(_MOST_FILES, _PIECE_FILE_BYTES * len(sizes) // (1 + sum(sizes)))
 
-    is_encoded = False
 
-    def __init__(self, arrays: list[Any]) -> None:
-        self.arrays = arrays
-        self.forms = [_NOTHING if array is None else Form.of(array.shape, array.dtype) for array in arrays]
-        self.sizes: Indices = np.array([form[:2] for form in self.forms])
+class Pictures(ABC):
+    sizes: Indices  # height and width
+    kinds: list[tuple[int, bool]]  # channels, and whether it is planar
 
-    def narrow_to(self, windows: Indices) -> None:
+    def narrow_to(self, windows: Indices) -> None:  # noqa: B027
         """Nothing outside these is needed. They are moved to match what `pixels` will give."""
 
-    def pixels(self, i: int) -> Any:
-        """Valid until the next call."""
-        return self.arrays[i]
+    @abstractmethod
+    def pixels(self, members: list[int]) -> Iterator[Part]:
+        """Each part is valid until the next is asked for."""
 
 
-class Files(Arrays):
-    """Ordinary JPEGs are decoded when they are asked for; all else at once, by Pillow."""
+def _alone(array: Any, i: int) -> Part:
+    return array, np.array([[0, *Form.of(array.shape, array.dtype)[:2]]]), [i]
 
-    is_encoded = True
+
+class Arrays(Pictures):
+    """Images that are decoded already; None for one that has failed."""
+
+    def __init__(self, arrays: list[Any]) -> None:
+        self._arrays = arrays
+        forms = [_NOTHING if array is None else Form.of(array.shape, array.dtype) for array in arrays]
+        self.sizes, self.kinds = np.array([form[:2] for form in forms]), [form[2:4] for form in forms]
+
+    def pixels(self, members: list[int]) -> Iterator[Part]:
+        return (_alone(self._arrays[i], i) for i in members)
+
+
+class Cached(Pictures):
+    def __init__(self, column: Lent, indices: Indices) -> None:
+        self._data, self._places = column.data, column.places[indices]
+        self.sizes = self._places[:, 1:3].copy()
+        self.kinds = [(channels, False) for channels in self._places[:, 3].tolist()]
+
+    def pixels(self, members: list[int]) -> Iterator[Part]:
+        yield self._data, np.ascontiguousarray(self._places[members, :3]), members
+
+
+class Files(Pictures):
+    """Ordinary JPEGs are decoded when they are asked for; all else beforehand, by Pillow."""
 
     def __init__(self, piece: Piece, column: EncodedImages, indices: list[int]) -> None:
         self._piece, self._column, self._indices = piece, column, indices
-        self.jpegs = jpegs = Jpegs(*_read(piece, column, indices), column.decoding)
+        data, spans = _read(piece, column, indices)
         piece.clock.lap("read", len(piece))
-        self.sizes, self.arrays = jpegs.sizes.copy(), [None] * len(piece)
-        self.forms = [Form(height, width, jpegs.channels, False) for height, width in self.sizes.tolist()]
+        self.jpegs = Jpegs(data, spans, column.decoding)
+        self.sizes, self.kinds = self.jpegs.sizes.copy(), [(self.jpegs.channels, False)] * len(piece)
+        self._decoded: list[Any] = [None] * len(piece)
 
     def decode_unusual(self) -> None:
-        if unusual := [i for i, form in enumerate(self.forms) if not form.height]:
-            self.arrays = self._piece.each("decoding", self._by_pillow, unusual)
+        if unusual := [i for i, (height, _) in enumerate(self.sizes.tolist()) if not height]:
+            self._decoded = self._piece.each("decoding", self._by_pillow, unusual)
             for i in unusual:
-                self.forms[i] = _NOTHING if self.arrays[i] is None else Form.of(self.arrays[i].shape, np.dtype("u1"))
-                self.sizes[i] = self.forms[i][:2]
+                self.sizes[i] = (1, 1) if self._decoded[i] is None else self._decoded[i].shape[:2]
 
     def _by_pillow(self, i: int) -> Any:
         return pillow.decode(self.jpegs.data[slice(*self.jpegs.spans[i])].tobytes(), self._column.decoding)
@@ -115,16 +148,40 @@ class Files(Arrays):
     def narrow_to(self, windows: Indices) -> None:
         self._windows, self._as_drawn = windows, windows.copy()
         self._parts = self.jpegs.trim(windows, lambda: self.notes(self._piece.task.has_time_to_spare))
-        largest = max(part[cut.HEIGHT] * part[cut.WIDTH] for part in self._parts)
-        self._memory = _scratch.take("pixels", largest * self.jpegs.channels)
+        self._piece.clock.lap("decode", len(self._piece))
 
-    def pixels(self, i: int) -> Any:
-        pixels = self.arrays[i] if self.arrays[i] is not None else self.jpegs.pixels(self._parts[i], self._memory)
-        if pixels is not None:
-            return pixels
+    def pixels(self, members: list[int]) -> Iterator[Part]:
+        piece, memory = self._piece, _scratch.take("pixels", _PIXEL_BYTES_AT_ONCE)
+        places, held, others, at = list[Any](), list[int](), [], 0
+        for i in members:  # every line of this loop holds the GIL once for each image
+            part = self._parts[i]
+            size = part[cut.HEIGHT] * part[cut.WIDTH] * self.jpegs.channels
+            if at + size > len(memory):
+                if held:
+                    piece.clock.lap("decode", 0)
+                    yield memory, np.array(places), held
+                memory, places, held, at = _scratch.take("pixels", size), [], [], 0
+            piece.task.begin(piece.name, i)
+            if size and (shape := self.jpegs.decode(part, memory[at:])):
+                places.append((at, *shape))
+                held.append(i)
+                at += size
+            else:
+                others.append(i)
+        piece.clock.lap("decode", 0)
+        if held:
+            yield memory, np.array(places), held
+        for i in others:
+            if (pixels := self._decoded[i]) is None:
+                pixels = piece.each("decoding", self._by_pillow_after_all, [i])[i]
+                piece.clock.lap("decode", 0)
+            if pixels is not None:
+                yield _alone(pixels, i)
+
+    def _by_pillow_after_all(self, i: int) -> Any:
         self._windows[i] = self._as_drawn[i]
         pixels = pillow.decode(self._column.encoded(self._indices[i]), self._column.decoding)
-        if pixels.shape[:2] != self.forms[i][:2]:
+        if list(pixels.shape[:2]) != self.sizes[i].tolist():
             raise DataError("the file is damaged, or changed while it was read. Replace or remove it.")
         return pixels
 

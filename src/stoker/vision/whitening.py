@@ -19,7 +19,8 @@ from stoker.vision import arguments
 from stoker.vision.base import ImageOperator
 from stoker.vision.normalize import Normalize
 from stoker.vision.passes import Form, Pass, Stack
-from stoker.vision.window import UNIT_SCALE, Chain, Window
+from stoker.vision.render import UNIT_SCALE
+from stoker.vision.window import Chain, Window
 
 _MOST_VALUES = 64 * 64 * 3  # the matrix then takes 0.6 GB, and fitting several times that
 _FIT_BATCH = 1024

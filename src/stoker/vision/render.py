@@ -1,0 +1,126 @@
+"""From what a window does to its pixels, to the kernel that does it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import UsageError
+from stoker.kernels import window as w
+from stoker.kernels.gather import gather, gather_floats, gather_scaled
+from stoker.kernels.output import convert
+from stoker.kernels.pixels import CONSTANT, flat_input, flat_output
+from stoker.kernels.randomness import Indices
+from stoker.kernels.resample import resample, resample_floats, resample_scaled
+from stoker.kernels.simd import HAS_FLOAT16
+from stoker.vision.arguments import fill_for, per_channel
+from stoker.vision.passes import PLAIN_FLOATS, Stack, Storage
+
+Render = Callable[[NDArray[Any], Indices, Indices, Stack], None]  # (images, their places, their windows, out)
+
+
+class Resizing(NamedTuple):
+    method: int
+    antialias: bool
+
+
+class Padding(NamedTuple):
+    border: int = CONSTANT
+    fill: tuple[float, ...] = (0.0,)
+
+
+class Scaling(NamedTuple):
+    """(value - mean) / std for each channel, with grey levels first divided by 255."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    largest_mean: float = 0.0  # of the operator, which may subtract a mean image in a later pass
+
+
+class Casting(NamedTuple):
+    storage: Storage
+    scale: bool  # whether grey levels are divided by 255, if they have not been yet
+
+
+_LEVELS_AS_THEY_ARE = Scaling((0.0,), (1 / 255,))
+UNIT_SCALE = Scaling((0.0,), (1.0,))
+
+
+def _normal(scaling: Scaling, channels: int, planar: bool) -> NDArray[np.float32]:
+    """Each channel's scale and bias."""
+    if scaling.largest_mean > 2 and not planar:
+        raise UsageError(
+            f"Normalize's mean reaches {scaling.largest_mean:g}, but its scale is 0 to 1. Divide it, and std, by 255."
+        )
+    mean = per_channel("Normalize's mean", scaling.mean, channels)
+    std = per_channel("Normalize's std", scaling.std, channels)
+    return np.stack([1 / (std if planar else 255 * std), -mean / std], axis=1).astype(np.float32)
+
+
+class Effects(NamedTuple):
+    """A window resizes or pads, if either."""
+
+    resizing: Resizing | None
+    padding: Padding | None
+    scaling: Scaling | None
+    casting: Casting | None
+
+
+@functools.lru_cache(maxsize=64)
+def renderer(effects: Effects, channels: int, planar: bool) -> Render:
+    resizing, padding, scaling, casting = effects
+    storage, (border, fill) = casting.storage if casting else PLAIN_FLOATS, padding or Padding()
+    how = resizing or (border, fill_for(fill, channels, planar))
+    if planar:
+        normal = scaling and _normal(scaling, channels, planar)
+        return functools.partial(
+            _of_floats, resample_floats if resizing else gather_floats, how, normal, storage, channels
+        )
+    scaling = scaling or (casting and (UNIT_SCALE if casting.scale else _LEVELS_AS_THEY_ARE))
+    if not scaling:
+        return functools.partial(_of_bytes, *((resample, (*how, channels)) if resizing else (gather, how)))
+    constants = *how, _normal(scaling, channels, planar), storage.channels_last
+    return functools.partial(_of_bytes, resample_scaled if resizing else gather_scaled, constants)
+
+
+def _can_write(dtype: np.dtype[Any]) -> bool:
+    return HAS_FLOAT16 or dtype != np.float16
+
+
+def _of_bytes(kernel: Any, constants: Any, images: NDArray[Any], places: Indices, windows: Indices, out: Stack) -> None:
+    if _can_write(out.array.dtype):
+        kernel(flat_input(images), places, windows, flat_output(out.array), out.rows, *constants)
+        return
+    floats = np.empty((len(places), *out.array.shape[1:]), np.float32)
+    _of_bytes(kernel, constants, images, places, windows, Stack(floats, np.arange(len(places))))
+    out.array[out.rows] = floats
+
+
+def _of_floats(
+    kernel: Any,
+    constants: Any,
+    normal: Any,
+    storage: Storage,
+    channels: int,
+    images: NDArray[Any],
+    places: Indices,
+    windows: Indices,
+    out: Stack,
+) -> None:
+    floats = np.empty((len(places), channels, *windows[0, :, w.LENGTH]), np.float32)
+    kernel(flat_input(images), places, windows, floats, *constants)
+    if normal is not None:
+        floats *= normal[:, :1, None]
+        floats += normal[:, 1:, None]
+    store(floats, storage, out)
+
+
+def store(floats: NDArray[np.float32], storage: Storage, out: Stack) -> None:
+    """`floats` are N x C x H x W."""
+    if storage == PLAIN_FLOATS or not _can_write(storage.dtype):
+        out.array[out.rows] = floats.transpose(0, 2, 3, 1) if storage.channels_last else floats
+    else:
+        sizes = floats.shape[1], floats[0, 0].size
+        convert(flat_input(floats), *sizes, storage.channels_last, flat_output(out.array), out.rows)
