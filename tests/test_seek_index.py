@@ -9,7 +9,7 @@ import simplejpeg
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
-from support import epoch, images, noise, photo, plain, real, save
+from support import epoch, noise, photo, plain, real, save
 
 import stoker
 from stoker import vision
@@ -123,10 +123,10 @@ def test_notes_are_used_through_any_way_of_opening(tmp_path, command, decoded):
     for label in "ab":
         save(tmp_path / "photos" / label / "0.jpg", textured(640, 640))
     crop = vision.CenterCrop((640, 500))
-    epoch(stoker.open(tmp_path / "photos").map(crop))
+    epoch(stoker.open(tmp_path / "photos").map(crop), workers=0)
     command("index", "photos")
     (tmp_path / "list.csv").write_text("image,label\nphotos/b/0.jpg,b\nphotos/a/0.jpg,a\n")
-    epoch(stoker.open(tmp_path / "list.csv").map(crop))
+    epoch(stoker.open(tmp_path / "list.csv").map(crop), workers=0)
     assert decoded == [(640, 640)] * 2 + [(640, 512)] * 2
 
 
@@ -138,9 +138,7 @@ def test_a_changed_file_is_not_served_by_its_old_notes(tmp_path, command):
     path.write_bytes(data)
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
     crops = stoker.open(path.parent).repeat(20).map(vision.RandomCrop(30))
-    assert plain(epoch(crops)) == plain(
-        epoch(images(np.asarray(Image.open(path))[None]).repeat(20).map(vision.RandomCrop(30)))
-    )
+    assert plain(epoch(crops)) == plain(epoch(by_pillow(path.parent).repeat(20).map(vision.RandomCrop(30))))
 
 
 def test_a_damaged_index_changes_no_pixel(styles, command):

@@ -42,10 +42,11 @@ class Pool:
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         dtype = np.dtype(dtype)
         size = math.prod(shape) * dtype.itemsize
-        if size <= SMALL_BYTES or (dtype.kind not in "biufc" and dtype.name != "bfloat16"):
+        if dtype.kind == "V" and dtype.name == "bfloat16":
+            return self.empty(shape, np.int16).view(dtype)
+        if size <= SMALL_BYTES or dtype.kind not in "biufc":
             return np.empty(shape, dtype)
-        array = np.asarray(_Lease(self._take(size), shape, dtype, self))
-        return array if array.dtype == dtype else array.view(dtype)
+        return np.asarray(_Lease(self._take(size), shape, dtype, self))
 
     def _take(self, size: int) -> Buffer:
         with contextlib.suppress(IndexError):  # another thread took the last one

@@ -1,9 +1,10 @@
 """`RandAugment`, `TrivialAugmentWide` and `RandomErasing`."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +24,22 @@ from stoker.vision.window import Chain
 _MOST_BINS = 10_000
 
 
+class _Limits(NamedTuple):
+    shear: float
+    shift_pixels: float
+    shift_share: float
+    angle: float
+    colour: float
+    lost_bits: int
+
+
 @dataclass(frozen=True, eq=False)
 class _Augment(Pass):
     name: str
     count: int
-    magnitudes: NDArray[np.float64]
-    relative_shifts: bool  # or else in pixels
+    limits: _Limits
+    bins: int
+    chosen: tuple[int, int]  # the range of bins to draw from
     bilinear: bool
     fill: tuple[float, ...]
     salt: int = 0
@@ -39,38 +50,49 @@ class _Augment(Pass):
         return form
 
     def run(self, images: Stack, keys: Keys, out: Stack) -> None:
-        form, magnitudes = images.form, self.magnitudes.copy()
-        if self.relative_shifts:
-            magnitudes[a.SHIFT_X] *= form.width
-            magnitudes[a.SHIFT_Y] *= form.height
-        magnitudes = magnitudes.astype(np.float32).astype(np.float64)  # as torchvision holds them
+        form = images.form
+        magnitudes = np.ascontiguousarray(_magnitudes(self.limits, self.bins, *form[:2])[:, slice(*self.chosen)])
         source, layout = flat_input(images.array), layout_of(images.array)
         how = self.salt, self.count, magnitudes, self.bilinear, arguments.fill_for(self.fill, form.channels, False)
         a.augment(source, layout, images.rows, keys, *how, out.array.reshape(-1), out.rows)
 
 
-def _magnitudes(bins: int, shear: float, shift: float, angle: float, colour: float, lost_bits: int) -> Any:
+def _evenly(start: float, end: float, bins: int) -> NDArray[np.float64]:
+    """As torch.linspace rounds: in float32, and from the nearer end. The last bit decides some grey levels."""
+    first, last, numbers = float(np.float32(start)), float(np.float32(end)), np.arange(bins)
+    step = float(np.float32(last - first) / np.float32(bins - 1))
+    values = np.where(numbers < bins // 2, first + step * numbers, last - step * numbers[::-1])
+    return values.astype(np.float32).astype(np.float64)
+
+
+@functools.lru_cache(maxsize=256)
+def _magnitudes(limits: _Limits, bins: int, height: int, width: int) -> NDArray[np.float64]:
     """For each change, its amount in each bin."""
-    if whole_number("num_magnitude_bins", bins, 2) > _MOST_BINS:
-        raise UsageError(f"num_magnitude_bins is {bins:,}, and the limit is {_MOST_BINS:,}.")
     most = np.zeros(a.CHANGES)
-    most[[a.SHEAR_X, a.SHEAR_Y]], most[[a.SHIFT_X, a.SHIFT_Y]], most[a.ROTATE] = shear, shift, angle
-    most[a.BRIGHTNESS : a.SHARPNESS + 1] = colour
-    magnitudes = np.outer(most, np.arange(bins)) / (bins - 1)
-    magnitudes[a.POSTERIZE] = np.round(8 - np.arange(bins, dtype=np.float32) / np.float32((bins - 1) / lost_bits))
-    magnitudes[a.SOLARIZE] = np.linspace(255, 0, bins)
+    most[[a.SHEAR_X, a.SHEAR_Y]], most[a.ROTATE] = limits.shear, limits.angle
+    most[a.SHIFT_X], most[a.SHIFT_Y] = (limits.shift_pixels + limits.shift_share * side for side in (width, height))
+    most[a.BRIGHTNESS : a.SHARPNESS + 1] = limits.colour
+    magnitudes = np.array([_evenly(0, each, bins) for each in most])
+    magnitudes[a.POSTERIZE] = np.round(
+        8 - np.arange(bins, dtype=np.float32) / np.float32((bins - 1) / limits.lost_bits)
+    )
+    magnitudes[a.SOLARIZE] = 255 * _evenly(1, 0, bins)
     return magnitudes
 
 
 class _Policy(ImageOperator):
     _moves_pixels = _is_random = True
 
-    def _choose(self, count: int, magnitudes: Any, relative_shifts: bool, interpolation: Any, fill: Any) -> None:
+    def _choose(self, count: int, limits: _Limits, bins: int, only: int | None, interpolation: Any, fill: Any) -> None:
+        if whole_number("num_magnitude_bins", bins, 2) > _MOST_BINS:
+            raise UsageError(f"num_magnitude_bins is {bins:,}, and the limit is {_MOST_BINS:,}.")
+        if only is not None and only >= bins:
+            raise UsageError(f"magnitude must be below num_magnitude_bins, {bins}, not {only}.")
         name, interpolation = type(self).__name__, arguments.interpolation_named(interpolation)
         if interpolation == "bicubic":
             raise UsageError(f"{name} interpolates by 'nearest' or 'bilinear', not 'bicubic'.")
-        bilinear = interpolation == "bilinear"
-        self._pass = _Augment(name, count, magnitudes, relative_shifts, bilinear, arguments.fill_values(fill))
+        bilinear, chosen = interpolation == "bilinear", (0, bins) if only is None else (only, only + 1)
+        self._pass = _Augment(name, count, limits, bins, chosen, bilinear, arguments.fill_values(fill))
         self._arguments |= {"interpolation": interpolation, "fill": fill}
 
     def _add_to(self, chain: Chain, salt: int) -> None:
@@ -88,11 +110,9 @@ class RandAugment(_Policy):
         interpolation: Any = "nearest",
         fill: float | Sequence[float] | None = None,
     ) -> None:
-        magnitudes = _magnitudes(num_magnitude_bins, 0.3, 150 / 331, 30, 0.9, 4)
-        if whole_number("magnitude", magnitude, 0) >= num_magnitude_bins:
-            raise UsageError(f"magnitude must be below num_magnitude_bins, {num_magnitude_bins}, not {magnitude}.")
+        count, only = whole_number("num_ops", num_ops, 0), whole_number("magnitude", magnitude, 0)
         self._arguments = {"num_ops": num_ops, "magnitude": magnitude, "num_magnitude_bins": num_magnitude_bins}
-        self._choose(whole_number("num_ops", num_ops, 0), magnitudes[:, [magnitude]], True, interpolation, fill)
+        self._choose(count, _Limits(0.3, 0, 150 / 331, 30, 0.9, 4), num_magnitude_bins, only, interpolation, fill)
 
 
 class TrivialAugmentWide(_Policy):
@@ -102,7 +122,7 @@ class TrivialAugmentWide(_Policy):
         self, num_magnitude_bins: int = 31, interpolation: Any = "nearest", fill: float | Sequence[float] | None = None
     ) -> None:
         self._arguments = {"num_magnitude_bins": num_magnitude_bins}
-        self._choose(1, _magnitudes(num_magnitude_bins, 0.99, 32, 135, 0.99, 6), False, interpolation, fill)
+        self._choose(1, _Limits(0.99, 32, 0, 135, 0.99, 6), num_magnitude_bins, None, interpolation, fill)
 
 
 @dataclass(frozen=True, eq=False)
