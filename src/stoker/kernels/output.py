@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from stoker.kernels.bits import Bytes
 from stoker.kernels.jit import helper, kernel, leaf, outlined
 from stoker.kernels.randomness import Indices
-from stoker.kernels.simd import LANES, load, load_channels, store, to_bfloat16, to_float, to_float16, widen
+from stoker.kernels.simd import LANES, load, load_channels, prefetch, store, to_bfloat16, to_float, to_float16, widen
 
+_AHEAD = 1024  # values; memory is asked for this far before it is written
 Floats = NDArray[np.float32]
 
 
@@ -62,6 +63,7 @@ def write_plane(levels: Bytes, at: int, count: int, lanes: Floats, c: int, out: 
     for x in range(0, count, LANES):
         x = max(0, min(x, count - LANES))  # the last vector overlaps the one before it
         _store_some(out, to + x, count, to_float(widen(load(levels, at + x))) * scale + bias, spare)
+        prefetch(out, to + x + _AHEAD)
 
 
 @leaf
@@ -83,6 +85,7 @@ def write_planes(levels: Bytes, pixels: int, lanes: Floats, out: Any, to: int, s
             for c in range(3):
                 scaled = to_float(widen(values[c])) * load(lanes, 2 * c * LANES) + load(lanes, (2 * c + 1) * LANES)
                 _store_some(out, to + c * pixels + p, pixels - p, scaled, spare)
+                prefetch(out, to + (3 + c) * pixels + p if pixels <= _AHEAD else to + c * pixels + p + _AHEAD)
     elif channels == 1:
         write_plane(levels, 0, pixels, lanes, 0, out, to, spare)
     else:
