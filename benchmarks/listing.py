@@ -36,7 +36,7 @@ def child(folder):
     loader = stoker.Loader(data.shuffle().map(*photos.operators()).batch(BATCH))
     next(batches := iter(loader))
     print(flush=True)
-    state = loader.state_dict() | {"cursor": [len(data) - 9 * BATCH]}
+    state = loader.state_dict() | {"cursor": [max(0, len(data) - 9 * BATCH)]}
     batches.close()
     began = time.perf_counter()
     loader.load_state_dict(state)

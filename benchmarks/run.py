@@ -60,12 +60,13 @@ def compare(name, folder, options):
 def print_table(runs):
     print("| Loader | Images/s | Range | Images per CPU-second | Peak memory, MB | Stoker's lead |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")
-    ours = statistics.median(result["rate"] for result in runs["Stoker"])
     for title, results in runs.items():
         rate, per_cpu, memory = (statistics.median(r[key] for r in results) for key in ("rate", "per_cpu", "memory"))
         rates = [result["rate"] for result in results]
         spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
-        print(f"| {title} | {rate:,.0f} | {spread} | {per_cpu:,.0f} | {memory / 1e6:,.0f} | {ours / rate:.2f}x |")
+        # Round by round, since a shared machine's speed drifts.
+        lead = statistics.median(ours["rate"] / theirs for ours, theirs in zip(runs["Stoker"], rates, strict=True))
+        print(f"| {title} | {rate:,.0f} | {spread} | {per_cpu:,.0f} | {memory / 1e6:,.0f} | {lead:.2f}x |")
 
 
 def main():

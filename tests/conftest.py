@@ -1,10 +1,12 @@
 import gc
 import os
+import shutil
 import sys
 
 import pytest
 import support
 from hypothesis import HealthCheck, settings
+from playwright.sync_api import sync_playwright
 
 from stoker.cli import main
 
@@ -74,3 +76,12 @@ def train(command):
 @pytest.fixture
 def pets(tmp_path):
     return support.class_folders(tmp_path / "pets", each=10)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not chromium:
+        pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)

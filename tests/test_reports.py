@@ -2,12 +2,10 @@
 
 import itertools
 import json
-import shutil
 import sys
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 from records import Process, write
 from support import profile
 from test_diagnosis import fetching, gpus, ranks, train, with_workers
@@ -28,15 +26,6 @@ def cli(monkeypatch, capsys):
         return printed.out + printed.err
 
     return run
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not chromium:
-        pytest.skip("needs Chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 def opened(browser, folder, **options):

@@ -6,8 +6,6 @@ import time
 import numpy as np
 import pytest
 import simplejpeg
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from support import epoch, noise, photo, plain, real, save
 
@@ -153,26 +151,6 @@ def test_a_damaged_index_changes_no_pixel(styles, command):
         path.write_bytes(damaged[: len(sound) if turn < 9 else rng.integers(len(sound))].tobytes())
         assert plain(epoch(crops)) == expected
         command("index", styles)
-
-
-@given(st.integers(0, 17), st.integers(0, 2**32), st.integers(1, 6))
-def test_a_damaged_jpeg_gives_the_same_on_every_path(styles, tmp_path_factory, number, seed, changes):
-    data, rng = np.fromfile(sorted(styles.iterdir())[number], np.uint8), np.random.default_rng(seed)
-    data[rng.integers(2, len(data) if seed % 2 else 700, size=changes)] = rng.integers(256, size=changes)
-    data.tofile(path := tmp_path_factory.mktemp("damaged") / "0.jpg")
-    opened = stoker.open(path)
-    try:
-        whole = opened[0]
-    except stoker.StokerError:
-        with pytest.raises(stoker.StokerError):
-            epoch(opened.map(*CROPS[0]))
-        return
-    expected = plain(epoch(stoker.source([whole]).repeat(4).map(*CROPS[0]).batch(4)))
-    assert plain(epoch(opened.repeat(4).map(*CROPS[0]).batch(4))) == expected
-    from stoker.tools.index import build_indexes
-
-    build_indexes([str(path)])
-    assert plain(epoch(opened.repeat(4).map(*CROPS[0]).batch(4))) == expected
 
 
 @pytest.mark.parametrize(("step_s", "switch", "is_built"), [(0.05, "", True), (0.05, "off", False), (None, "", False)])

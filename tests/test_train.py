@@ -176,13 +176,14 @@ def test_slow_data_is_named_as_the_limit(train, pets, monkeypatch):
     assert 1.5 <= report["findings"][0]["saving_s"] <= report["phases"]["input"] + report["phases"]["evaluation"]
 
 
-def test_a_cut_off_file_stops_the_run_or_is_skipped(train, pets):
+def test_a_cut_off_file_is_listed_or_stops_the_run(train, pets, tmp_path):
     path = pets / "dog/3.png"
     path.write_bytes(path.read_bytes()[:200])
-    [message] = train(pets, status=1).splitlines()
+    [message] = train(pets, "--on-error", "raise", status=1).splitlines()
     assert "dog/3.png: the image is cut off" in message
     assert "--on-error skip" in message
-    assert "Skipped 1 unreadable" in train(pets, "--on-error", "skip")
+    assert "Skipped 1 unreadable" in train(pets, out="second")
+    assert "dog/3.png\tthe image is cut off" in (tmp_path / "second/skipped.txt").read_text()
 
 
 def test_mistakes_give_one_line_and_no_run_folder(train, pets, tmp_path):

@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import bench, compare, evaluate, index, pack, pipe, predict, profile, report, train
+from stoker.cli import bench, compare, evaluate, index, inspect, pack, pipe, predict, profile, report, train
 from stoker.errors import StokerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings=profile.PARSING)(profile.profile)
 app.command()(report.report)
 app.command()(compare.compare)
+app.command()(inspect.inspect)
 app.command()(bench.bench)
 app.command()(index.index)
 app.command()(pack.pack)
@@ -36,7 +37,7 @@ def _options(
 
 
 def main() -> None:
-    arguments = train.without_hyperparameters(sys.argv[1:])
+    arguments = inspect.with_page_name(train.without_hyperparameters(sys.argv[1:]))
     try:
         app(
             train.with_pretrained_name(arguments) if arguments[:1] == ["train"] else arguments,

@@ -23,8 +23,10 @@ def pipe(
     epochs: Annotated[int | None, Option(min=1, help="End after this many pipes. Default: at Ctrl-C.")] = None,
 ) -> None:
     """Serve files as a SageMaker pipe channel, on this machine."""
+    from stoker.sources.records.pipe import require_fifos
     from stoker.tools.serve_pipe import Channel, files_of, serve
 
+    require_fifos()
     served = Channel(
         channel, files_of(data, channel), recordio or bool(attribute), gzip, seed if shuffle else None, attribute or []
     )

@@ -128,7 +128,7 @@ def train(
     seed: Annotated[int, Option(help="Decides the first weights, the order and the augmentation.")] = 0,
     device: Annotated[str | None, Option(metavar="NAME", help="Default: cuda, else mps, else cpu.")] = None,
     workers: Annotated[int | None, Option(min=0, help="Loader threads. Default: tuned.")] = None,
-    on_error: Annotated[OnError, Option(help="skip leaves unreadable images out, up to 1%.")] = OnError.stop,
+    on_error: Annotated[OnError, Option(help="skip lists unreadable samples and goes on, up to 1%.")] = OnError.skip,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. Default: a new one under runs/.")] = None,
     dtype: Dtypes = None,
     classes: Annotated[int | None, Option(min=2, help="How many there are, where a stream cannot tell.")] = None,

@@ -19,7 +19,7 @@ from stoker.data.order import length_of
 from stoker.data.read_ahead import with_reads_begun
 from stoker.data.recipe import Filter, Recipe, Repeat, Take
 from stoker.data.sharding import Shard
-from stoker.data.skipping import Skipped
+from stoker.data.skipping import AllSkipped, Skipped
 from stoker.data.state import Position, describe_order, from_state, to_state
 from stoker.data.stream_plan import StreamPlan, plan_for
 from stoker.data.tuner import Kind
@@ -223,6 +223,12 @@ class Loader:
 
 def times_of(loader: Loader) -> LoaderTimes:
     return replace(loader._engine.report(), skipped=dict(loader._skipped.problems))
+
+
+def without_limit_on_skipping(loader: Loader) -> dict[str, str]:
+    """Returns the problem of each bad sample, by its name, as they are met. None is logged."""
+    loader._skipped = AllSkipped(1)
+    return loader._skipped.problems
 
 
 def names_in_last_batch(loader: Loader) -> Callable[[], list[str]]:

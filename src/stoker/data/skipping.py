@@ -41,3 +41,10 @@ class Skipped:
                         f"{bad} of {among} samples are bad, and skipping stops at {_ALLOWED_SHARE:.0%}. "
                         f"Repair or remove them. The latest was {failure.sample}: {failure.problem}"
                     ) from failure.cause
+
+
+class AllSkipped(Skipped):
+    """However many samples are bad, the others are still wanted."""
+
+    def add(self, failures: list[Failure], epoch: int, out_of: int) -> None:
+        self.problems |= {failure.sample: failure.problem for failure in failures}

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import DataError
+from stoker.host.memory import check_fits
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _CHUNK_BYTES = 4 << 20
@@ -46,6 +47,7 @@ def read(file: BinaryIO) -> NDArray[Any]:
             raise DataError("the file does not begin like an IDX file. Fetch it again.")
         dtype, shape = np.dtype(header[0]), header[1]
         size = math.prod(shape) * dtype.itemsize
+        check_fits(size, f"its array of shape {shape}")
         # In chunks, so that memory follows the bytes that exist and not those that the header claims.
         while len(values) <= size and (chunk := stream.read(_CHUNK_BYTES)):
             values += chunk

@@ -7,6 +7,7 @@ import re
 import struct
 import tokenize
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from stoker.errors import DataError
 from stoker.formats.compression import inflated
 from stoker.formats.framing import check_size
 
+MOST_NESTED = 100
+_TOO_DEEP = f"its values are nested more than {MOST_NESTED} deep. Flatten them, or use raw=True."
 _MXNET = struct.Struct("<IfQQ")
 _IMAGE = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|P[56]\s+\d|....ftypavi", re.DOTALL
@@ -50,9 +53,21 @@ def text_of(line: bytes) -> str:
 
 def json_of(text: bytes) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+        value = json.loads(text)
+    except RecursionError:
+        raise DataError(_TOO_DEEP) from None
+    except ValueError as error:
         raise DataError(f"it is not JSON ({error}). Mend it, or use raw=True.") from None
+    return _not_too_deep(value) if text.count(b"[") + text.count(b"{") > MOST_NESTED else value
+
+
+def _not_too_deep(value: Any) -> Any:
+    level = [value]
+    for _ in range(MOST_NESTED + 1):
+        if not (containers := [each for each in level if type(each) in (list, dict)]):
+            return value
+        level = list(chain.from_iterable(each.values() if type(each) is dict else each for each in containers))
+    raise DataError(_TOO_DEEP)
 
 
 def members(sample: Mapping[str, Any], limit: int) -> dict[str, Any]:
@@ -68,7 +83,7 @@ def members(sample: Mapping[str, Any], limit: int) -> dict[str, Any]:
 
 def _member(name: str, content: bytes, limit: int) -> Any:
     stem, _, extension = name.rpartition(".")
-    if extension == "gz":
+    if extension == "gz" and not stem.endswith(".gz.gz"):  # a file can be made to inflate to itself
         file, size = inflated(io.BytesIO(content), "gzip"), 0
         while block := file.read(1 << 20):  # measured before any of it is kept
             check_size(size := size + len(block), limit, "inflated so far, it")
@@ -82,7 +97,7 @@ def _member(name: str, content: bytes, limit: int) -> Any:
     if extension in ("mp", "msgpack", "msg"):
         import msgpack
 
-        return msgpack.unpackb(content, strict_map_key=False)
+        return _not_too_deep(msgpack.unpackb(content, strict_map_key=False))
     return _array(content) if extension == "npy" else content
 
 

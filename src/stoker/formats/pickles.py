@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,10 @@ class _Restricted(pickle.Unpickler):
 def load_dict(data: bytes) -> dict[str, Any]:
     """A pickled dict, from Python 2 or 3, with its keys as text."""
     try:
+        for operation, argument, _ in pickletools.genops(data):
+            # The unpickler would make room for that many values at once.
+            if operation.name.endswith("PUT") and int(argument or 0) > len(data):
+                raise ValueError(f"it numbers a value {argument}")
         loaded = _Restricted(io.BytesIO(data), encoding="latin1").load()
         return {text(key): v.values if isinstance(v, _Array) else v for key, v in loaded.items()}
     except DataError:

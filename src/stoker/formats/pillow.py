@@ -23,15 +23,19 @@ def _other_formats() -> list[str]:
     return [name for name in Image.ID if name not in _RUNS_CODE and name not in _COMMON]
 
 
+def opened(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=_COMMON)
+    except UnidentifiedImageError:
+        return Image.open(io.BytesIO(data), formats=_other_formats())
+
+
 def decode(data: bytes, decoding: Decoding) -> Pixels:
     mode, scale_deep = decoding.mode, decoding.scale_deep
     if not data:
         raise DataError(f"the file is empty. {_REMEDY}")
     try:
-        try:
-            image = Image.open(io.BytesIO(data), formats=_COMMON)
-        except UnidentifiedImageError:
-            image = Image.open(io.BytesIO(data), formats=_other_formats())
+        image = opened(data)
         if decoding.draft:
             image.draft(None, (decoding.draft, decoding.draft))
         image.load()

@@ -1,12 +1,15 @@
 """How much memory this process may still take, and memory that other processes can be given."""
 
+import contextlib
 import os
 import tempfile
 from pathlib import Path
 
+from stoker.errors import DataError
 from stoker.host.cores import control_groups
 from stoker.host.launcher import ranks_on_host
 
+_ALWAYS_TRIED_BYTES = 256 << 20
 _FILES = [("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")]
 
 
@@ -28,6 +31,27 @@ def spare_memory(root: Path = Path("/")) -> int:
             )
             spare = min(spare, limit - used + cached)
     return max(0, spare) // ranks_on_host()
+
+
+def check_fits(size: int, what: str) -> None:
+    """For arrays that a file says it holds, before any of them is read."""
+    if size > _ALWAYS_TRIED_BYTES and size > (most := _most_memory()):
+        raise DataError(
+            f"{what} takes {size:,} bytes, and this process can have {most:,}. Store the data as image files or "
+            "records, which are read as they are needed."
+        )
+
+
+def _most_memory() -> int:
+    import psutil
+
+    most = spare_memory() * ranks_on_host() + psutil.swap_memory().free
+    with contextlib.suppress(ImportError):
+        import resource
+
+        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            most = min(most, limit - psutil.Process().memory_info().vms)
+    return int(most)
 
 
 def nameless_file() -> int:

@@ -37,6 +37,7 @@ Span = tuple[int, int]
 _CHROMA_MARGIN = 2  # subsampled colour is interpolated from its neighbours
 _LEAST_WIDTH = 16  # the decoder does not interpolate in very narrow images
 _WALK_COST, _SETUP_COST = 0.3, 150  # in the time that decoding one block takes
+_TAIL_BYTES = 512 * s.MOST_BLOCKS  # left after the end marker: with fewer ahead, the decoder takes a slower path
 _RUN_BYTES = 16  # by which a run's DC differences may grow
 _TABLE_BYTES = 5 + 16 + 256 + DC_SIZES
 
@@ -158,7 +159,7 @@ def _cut(file: Bytes, header: Indices, grid: Grid, notes: Bytes, rows: Span, col
     if not 0 <= at <= len(file) - 2:
         return 0
     set_number(file, copy_bytes(out, 0, at, file, 0), 2, 0xFF00 | jpeg.END)
-    return at + 2
+    return min(at + 2 + _TAIL_BYTES, len(file))
 
 
 @leaf

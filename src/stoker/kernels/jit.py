@@ -29,7 +29,15 @@ class _QuickCache(FunctionCache):  # type: ignore[misc]
             rtsys.initialize(context)
             return self._load_overload(signature, context)
         except Exception:  # these are Numba's internals, and may change
-            return super().load_overload(signature, context)
+            with contextlib.suppress(Exception):  # a damaged file is compiled again
+                return super().load_overload(signature, context)
+        with contextlib.suppress(OSError):
+            self.flush()
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):  # a full disk costs only time
+            super().save_overload(signature, compiled)
 
 
 def kernel(function: F) -> F:

@@ -30,3 +30,4 @@ class Collection:
     location: str
     splits: dict[str, Callable[[], Columns | Recipe]]
     is_records: bool = False
+    layout: str = ""  # as `format` names it, for image data

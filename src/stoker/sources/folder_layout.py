@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stoker.errors import DataError
 from stoker.sources.collection import split_named
-from stoker.storage.files import entries, has_file, may_list, printable
+from stoker.storage.files import check_depth, entries, has_image, may_list, printable
 
 IMAGE_SUFFIXES = tuple(
     f".{suffix}"
@@ -18,12 +18,19 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def holds_images(folder: Path, depth: int = 16) -> bool:
-    if has_file(folder, is_image):
-        return True
-    folders, real = entries(folder)[0], folder.resolve()
-    below = (folder / name for name in folders if not real.is_relative_to((folder / name).resolve()))
-    return depth > 0 and any(holds_images(each, depth - 1) for each in below)
+def holds_images(top: Path) -> bool:
+    waiting, seen = [(top, 0)], set[Path]()
+    while waiting:
+        folder, depth = waiting.pop()
+        if (real := folder.resolve()) in seen:
+            continue
+        if has_image(folder, IMAGE_SUFFIXES):
+            return True
+        check_depth(top, depth)
+        seen.add(real)
+        below = (folder / name for name in reversed(entries(folder)[0]))
+        waiting += [(each, depth + 1) for each in below if not real.is_relative_to(each.resolve())]
+    return False
 
 
 def class_folders(folder: Path) -> list[str]:

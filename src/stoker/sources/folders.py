@@ -4,6 +4,7 @@ import copy
 import io
 import logging
 import os
+import unicodedata
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from stoker.sources.folder_layout import (
     split_folders,
     undoubled,
 )
-from stoker.storage.file_list import FileList, files_under
+from stoker.storage.file_list import FileList, images_under
 from stoker.storage.files import entries, printable, read_bytes
 from stoker.storage.remote import Remote
 
@@ -120,7 +121,12 @@ def from_files(paths: Sequence[Path], decoding: Decoding, labelled: bool = True)
     if labelled and len(parents) > 1 and not all(map(split_named, parents)):
         classes, label_of = label_map(parents, None)
         columns["label"] = np.array([label_of[path.parent.name] for path in paths], np.int64)
-    return Collection(printable(paths[0]), {"train": lambda: Columns(columns, classes, files.name)})
+    return Collection(printable(paths[0]), {"train": lambda: Columns(columns, classes, files.name)}, layout="images")
+
+
+def _folded(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _collection(
@@ -130,9 +136,9 @@ def _collection(
     folders = {undoubled(folder): class_folders(undoubled(folder)) for folder in labelling.values()}
     known = folders[undoubled(labelling["train"])] if "train" in labelling else []
     # Where Cat is a training class, a validation folder named cat is the same class.
-    spelling = {name.casefold(): name for name in known} | {name: name for name in known}
+    spelling = {_folded(name): name for name in known} | {name: name for name in known}
     class_of = {
-        name: spelling.get(name, spelling.get(name.casefold(), name)) for names in folders.values() for name in names
+        name: spelling.get(name, spelling.get(_folded(name), name)) for names in folders.values() for name in names
     }
     for folder, names in folders.items():
         if known and len(names) == 1 and class_of[names[0]] not in known and names[0].lower() in _NO_CLASS:
@@ -151,7 +157,7 @@ def _labelled(folder: Path, classes: Sequence[str], label_of: dict[str, int], de
     if not label_of:
         return _unlabelled(folder, decoding)
     names = sorted(label_of, key=label_of.__getitem__)
-    files, counts = files_under(folder, names, IMAGE_SUFFIXES)
+    files, counts = images_under(folder, names, IMAGE_SUFFIXES)
     loose = [name for name in entries(folder)[1] if is_image(name)]
     if len(loose) >= len(files):
         raise DataError(
@@ -168,5 +174,5 @@ def _labelled(folder: Path, classes: Sequence[str], label_of: dict[str, int], de
 
 
 def _unlabelled(folder: Path, decoding: Decoding) -> Columns:
-    files, _ = files_under(folder, [""], IMAGE_SUFFIXES)
+    files, _ = images_under(folder, [""], IMAGE_SUFFIXES)
     return Columns({"image": ImageFiles(files, decoding, _remote_of(folder))}, None, files.name)

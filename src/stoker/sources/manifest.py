@@ -138,7 +138,7 @@ def _collection(
 ) -> Collection:
     split_column = next((name for name in _SPLITS if name in first), None)
     label_column = _label_column(first, source, split_column)
-    root = _root(path, first[source])
+    root, moved = _root(path, first[source]), _moved_from(path, first[source])
     found: dict[str, tuple[FileList, list[str]]] = {}
     for line, row in rows:
         split = split_named(str(row.get(split_column))) if split_column else "train"
@@ -152,7 +152,7 @@ def _collection(
         if label_column is not None and (not label or isinstance(row[label_column], list | dict | None)):
             raise DataError(f"line {line} has no single label. Give it one, or remove it.")
         files, labels = found.setdefault(split, (FileList(), []))
-        files.append(_located(root, row[source]))
+        files.append(_located(root, row[source], moved))
         labels.append(label)
     names = {label for _, labels in found.values() for label in labels}
     _warn_of_lookalikes(path, names)
@@ -164,7 +164,9 @@ def _collection(
             fields["label"] = np.array([label_of[label] for label in labels], np.int64)
         return Columns(fields, classes, files.name)
 
-    return Collection(printable(path), {split: partial(columns, *lists) for split, lists in found.items()})
+    return Collection(
+        printable(path), {split: partial(columns, *lists) for split, lists in found.items()}, layout="manifest"
+    )
 
 
 def _warn_of_lookalikes(path: Path, names: set[str]) -> None:
@@ -177,11 +179,25 @@ def _warn_of_lookalikes(path: Path, names: set[str]) -> None:
             return
 
 
-def _located(root: Path, name: str) -> str:
+def _moved_from(manifest: Path, first: str) -> tuple[str, str]:
+    """For paths with a drive, from another machine: their start, and the manifest's folder that stands for it."""
+    parts = first.strip().replace("\\", "/").split("/")
+    if re.fullmatch(r"[A-Za-z]:", parts[0]) and not os.path.exists(first.strip()):
+        for kept in range(1, len(parts)):
+            if is_there(manifest.parent / "/".join(parts[kept:])):
+                return "/".join(parts[:kept]) + "/", f"{manifest.parent}/"
+    return "", ""
+
+
+def _located(root: Path, name: str, moved: tuple[str, str]) -> str:
     name = name.strip()
     if "://" in name:
         return name
+    if "\0" in name:
+        raise DataError(f"the path {name!r:.100} holds a zero byte. Mend or remove its line.")
     name = name.replace("\\", "/").removeprefix("./")
+    if moved[0] and name.lower().startswith(moved[0].lower()):
+        return moved[1] + name[len(moved[0]) :]
     return name if os.path.isabs(name) else f"{root}/{name}"
 
 

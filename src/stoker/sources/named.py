@@ -82,14 +82,15 @@ NAMES = ["digits", *DOWNLOADS]
 
 def find(name: str) -> Collection:
     if name == "digits":
-        return Collection(name, {"train": _digits})
+        return Collection(name, {"train": _digits}, layout="built in")
     wanted, folder = DOWNLOADS[name], cache_folder() / "datasets" / name
     if not _is_complete(wanted, folder):
         _fetch(wanted, folder)
     found = wanted.find(folder, Decoding())
     if found is None:
         raise DataError(f"{folder} does not hold {name} any more. Delete the folder to download it again.")
-    return Collection(name, {split: partial(_with_names, load, wanted.classes) for split, load in found.splits.items()})
+    splits: Any = {split: partial(_with_names, load, wanted.classes) for split, load in found.splits.items()}
+    return Collection(name, splits, layout="built in")
 
 
 def _with_names(load: Callable[[], Any], classes: list[str]) -> Columns:

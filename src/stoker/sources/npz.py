@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from stoker.data.sources import Columns
 from stoker.errors import DataError
 from stoker.formats.decoding import Decoding
+from stoker.host.memory import check_fits
 from stoker.sources.arrays import classes_of, image_columns
 from stoker.sources.collection import Collection, split_named
+from stoker.sources.folder_layout import is_image
 from stoker.storage.files import entries, printable, reading
 
 _ROLES = {
@@ -32,14 +34,18 @@ def find(path: Path, decoding: Decoding) -> Collection | None:
         if archives and len(by_split) == len(archives):  # train.npz, test.npz
             return _collection(path, {s: (file, next(iter(_keys(file).values()))) for s, file in by_split.items()})
         return find(path / archives[0], decoding) if len(archives) == 1 else None
-    if path.suffix.lower() != ".npz" and not _holds_arrays(path):
+    if path.suffix.lower() != ".npz" and not is_archive_of_arrays(path):
         return None
     return _collection(path, {split: (path, keys) for split, keys in _keys(path).items()})
 
 
-def _holds_arrays(path: Path) -> bool:
-    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return any(name.endswith(".npy") for name in archive.namelist())
+def is_archive_of_arrays(path: Path) -> bool:
+    with (
+        contextlib.suppress(OSError, ValueError, NotImplementedError, zipfile.BadZipFile),
+        zipfile.ZipFile(path) as archive,
+    ):
+        names = archive.namelist()
+        return any(name.endswith(".npy") and "/" not in name for name in names) and not any(map(is_image, names))
     return False
 
 
@@ -48,7 +54,7 @@ def _opened(path: Path) -> Iterator[Any]:
     with reading(path), path.open("rb") as file:
         try:
             yield np.lib.npyio.NpzFile(file, allow_pickle=False)
-        except (DataError, MemoryError):
+        except DataError:
             raise
         except Exception as error:  # zipfile and NumPy raise many types for damaged input
             if "allow_pickle" in str(error):
@@ -81,9 +87,9 @@ def _collection(path: Path, members: dict[str, tuple[Path, dict[str, str]]]) -> 
     for split, (file, keys) in members.items():
         with _opened(file) as archive:
             if "labels" in keys:
-                labels[split] = archive[keys["labels"]]
+                labels[split] = _array(archive, keys["labels"])
             for key in set(_CLASS_KEYS).intersection(archive.files):
-                classes = archive[key].astype(str).ravel().tolist()
+                classes = _array(archive, key).astype(str).ravel().tolist()
     if classes is None or any(each.dtype.kind in "US" for each in labels.values()):
         classes = classes_of(list(labels.values()))
     images = {split: (file, keys["images"]) for split, (file, keys) in members.items()}
@@ -92,9 +98,18 @@ def _collection(path: Path, members: dict[str, tuple[Path, dict[str, str]]]) -> 
     )
 
 
+def _array(archive: Any, key: str) -> Any:
+    check_fits(
+        archive.zip.getinfo(key if key in archive.zip.namelist() else f"{key}.npy").file_size, f"its array {key!r}"
+    )
+    if not isinstance(array := archive[key], np.ndarray):
+        raise DataError(f"its member {key!r} is no array. Save it again with numpy.savez.")
+    return array
+
+
 def _read(path: Path, key: str) -> Any:
     with _opened(path) as archive:
-        return archive[key]
+        return _array(archive, key)
 
 
 def _load(

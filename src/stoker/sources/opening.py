@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
@@ -17,14 +18,14 @@ from stoker.formats.decoding import Decoding
 from stoker.formats.framing import MAX_RECORD_BYTES, Rules
 from stoker.sources import cifar, folders, idx, manifest, named, npz, parquet
 from stoker.sources.collection import SPLITS, Collection, split_named
-from stoker.sources.folder_layout import is_image
+from stoker.sources.folder_layout import IMAGE_SUFFIXES, is_image
 from stoker.sources.locations import expand
 from stoker.sources.records import finding as records
 from stoker.sources.records.finding import Options
 from stoker.sources.records.index import SUFFIX as INDEX_SUFFIX
 from stoker.sources.records.parsing import decoding_of, schema_of
 from stoker.sources.records.shard import Shard
-from stoker.storage.files import entries, printable
+from stoker.storage.files import entries, has_image, may_list, printable
 from stoker.storage.remote import Remote
 
 Location = str | os.PathLike[str]
@@ -158,6 +159,7 @@ def find(path: Location | Iterable[Location], options: Options, remote: Remote |
             found.append(named.find(name))
             continue
         paths, by_pattern = expand(location, remote)
+        paths = list(map(_unzipped, paths)) if not by_pattern or all(map(_is_zip, paths)) else paths
         before = len(found) + len(images)
         others: list[Path] = []
         for each in (each for each in paths if not (by_pattern and each.suffix == INDEX_SUFFIX)):
@@ -200,6 +202,22 @@ def find(path: Location | Iterable[Location], options: Options, remote: Remote |
     return [*found, folders.from_files(images, decoding, labelled=format != "images")] if images else found
 
 
+def _is_zip(path: Path) -> bool:
+    return path.name.lower().endswith(".zip") and len(path.name) > len(".zip") and path.is_file()
+
+
+def _unzipped(path: Path) -> Path:
+    """A folder that holds nothing but a zip file stands for it."""
+    if path.is_dir() and not has_image(path, IMAGE_SUFFIXES) and may_list(path):
+        below, files = entries(path)
+        path = path / files[0] if not below and len(files) == 1 and _is_zip(path / files[0]) else path
+    if not _is_zip(path) or npz.is_archive_of_arrays(path):
+        return path
+    from stoker.storage.archive import unpacked
+
+    return unpacked(path)
+
+
 def _is_like(path: Path, others: list[Path]) -> bool:
     """Whether it is numbered as the last file that had none of the other layouts, and so need not be asked."""
     return bool(others) and re.sub(r"\d+", "", str(path)) == re.sub(r"\d+", "", str(others[-1])) and path.is_file()
@@ -211,12 +229,13 @@ def _recognise(path: Path, options: Options, remote: Remote, by_pattern: bool) -
         return None
     if format in (None, *_FORMATS):
         inner = path if format == "images" else _inside_wrappers(path)
-        finders = [_FORMATS[format]] if format else list(_FORMATS.values())
+        finders = [(name, finder) for name, finder in _FORMATS.items() if format in (None, name)]
         if not format and path.is_dir() and any(map(records.NAMED_AS_SHARD.search, entries(path)[1])):
             # Beside shards, a loose image or archive is a preview or a statistic.
-            finders.insert(list(_FORMATS).index("npz"), lambda *_: _of_files(path, options))
-        if found := next(filter(None, (finder(inner, decoding) for finder in finders)), None):
-            return found
+            finders.insert(list(_FORMATS).index("npz"), ("", lambda *_: _of_files(path, options)))
+        for name, finder in finders:
+            if found := finder(inner, decoding):
+                return replace(found, layout=name or found.layout)
     if not path.is_dir():
         # In a pattern, a file of labels lies beside the images that the pattern is meant for.
         as_manifest = format == "manifest" or (format is None and not options.raw and not by_pattern)
@@ -257,7 +276,7 @@ def _why_not(path: Path, format: str | None) -> str:
     if format:
         return f"{printable(path)} does not hold data in the format {format!r}. Check the path, or leave format out."
     if not path.is_dir():
-        archive = path.name.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz"))
+        archive = path.name.lower().endswith((".tar", ".tgz", ".tar.gz", ".7z", ".rar"))
         remedy = "Unpack it and open the folder." if archive else f"Stoker reads {expected}."
         return f"{printable(path)} is not a kind of data that Stoker recognises. {remedy}"
     below, files = entries(path)

@@ -36,7 +36,9 @@ def is_parquet(path: Path, by_content: bool) -> bool:
 
 def collection(location: str, splits: dict[str, list[Path]], decoding: Decoding, limit: int) -> Collection:
     return Collection(
-        location, {split: partial(_load, paths, splits, decoding, limit) for split, paths in splits.items()}
+        location,
+        {split: partial(_load, paths, splits, decoding, limit) for split, paths in splits.items()},
+        layout="parquet",
     )
 
 

@@ -1,7 +1,15 @@
-"""A file descriptor that closes with its last reference."""
+"""A file descriptor that closes with its last reference, and that threads can read and write at any offset."""
 
+import contextlib
 import os
+import threading
 import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+BINARY = getattr(os, "O_BINARY", 0)
+_SEEKING = threading.Lock()  # where there is no pread, as on Windows
+_EXCLUDING = threading.Lock()  # a file's own lock excludes only other processes
 
 
 class Descriptor:
@@ -11,3 +19,39 @@ class Descriptor:
         self.number = number
         self.close = weakref.finalize(self, os.close, number)
         self.close.atexit = False  # threads may still be using it
+
+    def read(self, size: int, offset: int) -> bytes:
+        if hasattr(os, "pread"):
+            return os.pread(self.number, size, offset)
+        with _SEEKING:
+            os.lseek(self.number, offset, os.SEEK_SET)
+            return os.read(self.number, size)
+
+    def read_into(self, out: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.number, [out], offset)
+        data = self.read(len(out), offset)
+        out[: len(data)] = data
+        return len(data)
+
+    def write(self, data: bytes, offset: int) -> bool:
+        """Whether all of it was written."""
+        if hasattr(os, "pwrite"):
+            return os.pwrite(self.number, data, offset) == len(data)
+        with _SEEKING:
+            os.lseek(self.number, offset, os.SEEK_SET)
+            return os.write(self.number, data) == len(data)
+
+    @contextlib.contextmanager
+    def exclusive(self, path: Path | None) -> Iterator[None]:
+        """Against other threads and processes. `path` is the file's, if it has one."""
+        with _EXCLUDING, contextlib.ExitStack() as held:
+            if hasattr(os, "lockf"):
+                os.lseek(self.number, 0, os.SEEK_SET)
+                os.lockf(self.number, os.F_LOCK, 0)
+                held.callback(os.lockf, self.number, os.F_ULOCK, 0)
+            elif path is not None:
+                from filelock import FileLock
+
+                held.enter_context(FileLock(f"{path}.lock"))
+            yield

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from stoker.host.atomic import replacing
 from stoker.storage.cache import cache_folder
-from stoker.storage.files import printable, walk
+from stoker.storage.files import is_misnamed_image, printable, walk
 from stoker.storage.remote import Url
 
-VERSION = 1
+VERSION = 1  # a change to which files count needs a new one
 _WORTH_KEEPING = 20_000  # files
 _SETTLED_NS = 3_000_000_000  # a change within the same tick of the file system's clock would not show
 # On these, a folder's times change when a file is added or removed. On mounted buckets and FAT they need not.
@@ -55,8 +55,8 @@ class FileList:
         return zlib.crc32(self._names, zlib.crc32(self._ends, zlib.crc32(repr(counts).encode())))
 
 
-def files_under(root: Path, tops: Sequence[str], suffixes: tuple[str, ...]) -> tuple[FileList, list[int]]:
-    """The files with these suffixes beneath each of these folders of `root` in turn, and how many each has."""
+def images_under(root: Path, tops: Sequence[str], suffixes: tuple[str, ...]) -> tuple[FileList, list[int]]:
+    """The images beneath each of these folders of `root` in turn, and how many each has."""
     key = json.dumps([str(root), list(tops), suffixes])
     path = cache_folder() / "listings" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.v{VERSION}.listing"
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, EOFError):  # then it is made anew
@@ -67,7 +67,11 @@ def files_under(root: Path, tops: Sequence[str], suffixes: tuple[str, ...]) -> t
         before = len(files)
         for folder, names in walk(root / top if top else root):
             folders.append(folder)
-            files.extend(os.path.join(folder, ""), (name for name in names if name.lower().endswith(suffixes)))
+            prefix, is_local = os.path.join(folder, ""), not isinstance(root, Url)
+            files.extend(
+                prefix,
+                (n for n in names if n.lower().endswith(suffixes) or (is_local and is_misnamed_image(prefix + n))),
+            )
         counts.append(len(files) - before)
     if len(files) >= _WORTH_KEEPING and not isinstance(root, Url):
         with contextlib.suppress(OSError):  # a full or read-only cache costs only time

@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.errors import DataError, StokerError, StorageError
@@ -22,7 +24,12 @@ _CLUTTER = {
 }
 # These say that something is wrong with one file. Any other fault is the disk's or the process's.
 _FILE_FAULTS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EPERM}
+# Notes on images, and copies of them that are old or unfinished.
+_NEVER_IMAGES = tuple(".json .xml .csv .md .npy .yaml .bak .orig .old .tmp .part .crdownload .thm ~".split())  # noqa: SIM905
+_WEB_IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP", re.DOTALL)
+MOST_NESTED, _MOST_WAYS, _MOST_SNIFFED = 100, 1000, 16
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+MOST_FILE_BYTES = 2 << 30
 
 
 def printable(path: bytes | str | Path) -> str:
@@ -44,19 +51,37 @@ def entries(folder: str | Path) -> tuple[list[str], list[str]]:
         if isinstance(error, StokerError):
             raise
         raise StorageError(f"Cannot list {printable(folder)}: {error.strerror}. Check its permissions.") from error
-    found = sorted(entry for entry in found if _is_shown(entry[0]))
+    found = sorted(entry for entry in found if is_shown(entry[0]))
     return [name for name, is_folder in found if is_folder], [name for name, is_folder in found if not is_folder]
 
 
-def has_file(folder: Path, wanted: Callable[[str], bool]) -> bool:
+def has_image(folder: Path, suffixes: tuple[str, ...]) -> bool:
     """Stops at the first, where `entries` would read and sort a million names."""
-    if not isinstance(folder, Url):
-        with contextlib.suppress(OSError), os.scandir(folder) as scan:
-            return any(wanted(each.name) and _is_shown(each.name) and not _is_folder(each) for each in scan)
-    return any(map(wanted, entries(folder)[1]))
+    if isinstance(folder, Url):
+        return any(name.lower().endswith(suffixes) for name in entries(folder)[1])
+    others: list[str] = []
+    with contextlib.suppress(OSError), os.scandir(folder) as scan:  # `entries` words the error
+        for entry in (each for each in scan if is_shown(each.name) and not _is_folder(each)):
+            if entry.name.lower().endswith(suffixes):
+                return True
+            others += [entry.path] if _may_be_misnamed(entry.name) else []
+    return any(map(is_misnamed_image, sorted(others)[:_MOST_SNIFFED]))
 
 
-def _is_shown(name: str) -> bool:
+def _may_be_misnamed(name: str) -> bool:
+    return not name.lower().endswith(_NEVER_IMAGES)
+
+
+def is_misnamed_image(path: str) -> bool:
+    """Whether a local file without an image's extension is one all the same, as downloads often are."""
+    with contextlib.suppress(OSError):
+        if _may_be_misnamed(path) and os.path.isfile(path):
+            with open(path, "rb", buffering=0) as file:
+                return _WEB_IMAGE.match(file.read(12)) is not None
+    return False
+
+
+def is_shown(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in _CLUTTER
 
 
@@ -93,15 +118,25 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def walk(top: Path) -> list[tuple[str, list[str]]]:
     """Each folder under `top` with its files, in torchvision's order. Links are followed, unless upwards."""
-    found, waiting = [], [(top, frozenset[Path]())]
+    found, waiting, visits = [], [(top, frozenset[Path](), 0)], Counter[Path]()
     while waiting:
-        folder, above = waiting.pop()
+        folder, above, depth = waiting.pop()
         real = folder.resolve()
         if real not in above:
+            visits[real] += 1
+            check_depth(top, depth)
+            if visits[real] > _MOST_WAYS:
+                raise DataError(f"Links lead to {printable(real)} in over {_MOST_WAYS:,} ways. Remove some of them.")
             folders, files = entries(folder)
             found.append((str(folder), files))
-            waiting += [(folder / name, above | {real, *getattr(real, "parents", ())}) for name in folders]
+            below = above | {real, *getattr(real, "parents", ())}
+            waiting += [(folder / name, below, depth + 1) for name in folders]
     return sorted(found)
+
+
+def check_depth(top: Path, depth: int) -> None:
+    if depth > MOST_NESTED:
+        raise DataError(f"{printable(top)} has folders more than {MOST_NESTED} deep. Move their files higher up.")
 
 
 @contextlib.contextmanager
@@ -124,7 +159,8 @@ def read_bytes(path: bytes) -> bytes:
     try:
         descriptor = os.open(path, _READ_FLAGS)
         try:
-            size = os.fstat(descriptor).st_size
+            if (size := os.fstat(descriptor).st_size) > MOST_FILE_BYTES:
+                raise DataError(f"the file has {size:,} bytes, and the limit is {MOST_FILE_BYTES:,}. Remove it.")
             data = os.read(descriptor, size)
             while len(data) < size and (more := os.read(descriptor, size - len(data))):
                 data += more

@@ -9,7 +9,6 @@ import logging
 import os
 import shutil
 import struct
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,6 @@ VERSION = 1
 SWITCH = "STOKER_SEEK_INDEX"
 _COUNT, _ENTRY = struct.Struct(">q8x"), struct.Struct(">qQ")
 _LEAST_FREE_BYTES = 1 << 30
-_WRITING = threading.Lock()  # the file's own lock excludes only other processes
 NO_NOTES = np.empty(0, np.uint8)
 
 
@@ -64,13 +62,9 @@ class SeekIndex:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if shutil.disk_usage(self.path.parent).free < _LEAST_FREE_BYTES:
                 raise StorageError("less than 1 GiB is free there")
-            with _WRITING:
-                file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-                try:
-                    os.lockf(file, os.F_LOCK, 0)
-                    self._append(file, records)
-                finally:
-                    os.close(file)
+            file = Descriptor(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666))
+            with file.exclusive(self.path):
+                self._append(file.number, records)
         except OSError as error:
             if not self.problem:
                 self.problem = error.strerror or str(error)

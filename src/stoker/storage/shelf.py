@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 
 from stoker.errors import StorageError
 from stoker.host.memory import nameless_file
-from stoker.storage.descriptor import Descriptor
+from stoker.storage.descriptor import BINARY, Descriptor
 
 VERSION = 1
 _ENTRY = struct.Struct("<QQI4x")  # start, size, CRC-32
-_GROWING = threading.Lock()  # the file's own lock excludes only other processes
+_MAPPING = threading.Lock()
 
 
 class Shelf:
@@ -39,9 +39,9 @@ class Shelf:
     def _open(self, path: Path) -> int:
         if path.exists() and not os.access(path, os.W_OK):
             self._writable = False
-            return os.open(path, os.O_RDONLY)
+            return os.open(path, os.O_RDONLY | BINARY)
         path.parent.mkdir(parents=True, exist_ok=True)
-        return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        return os.open(path, os.O_RDWR | os.O_CREAT | BINARY, 0o666)
 
     def _size(self) -> int:
         return max(os.fstat(self._file.number).st_size, self._table_bytes)
@@ -51,13 +51,13 @@ class Shelf:
 
     def view(self, number: int) -> memoryview | None:
         """In memory, the record where it lies, read-only. A file may be cut or lose its disk, so it is only read."""
-        if self.path is not None:
+        if self.path is not None or os.name != "posix":  # Windows cannot grow a file that is mapped
             return self.get(number)
         if (entry := self._mapped_entry(number)) is None and os.fstat(self._file.number).st_size > len(self._mapped):
-            if not any(os.pread(self._file.number, _ENTRY.size, number * _ENTRY.size)):
+            if not any(self._file.read(_ENTRY.size, number * _ENTRY.size)):
                 return None
             try:
-                with _GROWING:  # or a shorter mapping could replace a longer one
+                with _MAPPING:  # or a shorter mapping could replace a longer one
                     self._mapped = mmap.mmap(self._file.number, 0, access=mmap.ACCESS_READ)
             except OSError:  # a limit on address space
                 return self.get(number)
@@ -80,12 +80,12 @@ class Shelf:
 
     def get(self, number: int) -> memoryview | None:
         """Memory of the caller's own."""
-        entry = os.pread(self._file.number, _ENTRY.size, number * _ENTRY.size)
+        entry = self._file.read(_ENTRY.size, number * _ENTRY.size)
         start, size, checksum = _ENTRY.unpack(entry.ljust(_ENTRY.size, b"\0"))
         if not size or (self.path is not None and start + size > self._size()):
             return None
         record = np.empty(size, np.uint8).data
-        if os.preadv(self._file.number, [record], start) != size:
+        if self._file.read_into(record, start) != size:
             return None
         return record if self.path is None or zlib.crc32(record, number) == checksum else None
 
@@ -96,9 +96,9 @@ class Shelf:
         """Does nothing if it does not fit."""
         try:
             start = self._reserve(len(record))
-            if start is not None and os.pwrite(self._file.number, record, start) == len(record):
+            if start is not None and self._file.write(record, start):
                 entry = _ENTRY.pack(start, len(record), 0 if self.path is None else zlib.crc32(record, number))
-                os.pwrite(self._file.number, entry, number * _ENTRY.size)
+                self._file.write(entry, number * _ENTRY.size)
         except OSError as error:
             if self._writable:
                 self._writable = False
@@ -106,20 +106,15 @@ class Shelf:
                 logging.getLogger("stoker").warning(message, self.path or "memory", error.strerror)
 
     def _reserve(self, size: int) -> int | None:
-        with _GROWING:
-            os.lseek(self._file.number, 0, os.SEEK_SET)
-            os.lockf(self._file.number, os.F_LOCK, 0)
-            try:
-                start = self._size()
-                if start + size - self._table_bytes > self._max_bytes:
-                    return None
-                os.ftruncate(self._file.number, start + size)
-                return start
-            finally:
-                os.lockf(self._file.number, os.F_ULOCK, 0)
+        with self._file.exclusive(self.path):
+            start = self._size()
+            if start + size - self._table_bytes > self._max_bytes:
+                return None
+            os.ftruncate(self._file.number, start + size)
+            return start
 
     def contents(self) -> tuple[int, int]:
         """How many records it holds, and their bytes."""
-        table = os.pread(self._file.number, self._table_bytes, 0).ljust(self._table_bytes, b"\0")
+        table = self._file.read(self._table_bytes, 0).ljust(self._table_bytes, b"\0")
         sizes = np.frombuffer(table, "<u8")[1::3]
         return int(np.count_nonzero(sizes)), int(sizes.sum())

@@ -110,6 +110,8 @@ class Processes:
 
     def most_for_descriptors(self) -> int:
         """Each takes three, and half of those left are for the script."""
+        if os.name != "posix":  # where the nursery says why there are no workers
+            return 1
         import resource
 
         limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 1 << 20)

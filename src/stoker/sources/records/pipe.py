@@ -28,6 +28,11 @@ _LOOK_S, _PIPE_BYTES, _BUFFER_BYTES = 0.02, 1 << 20, 32 << 10
 Location = str | os.PathLike[str]
 
 
+def require_fifos() -> None:
+    if not hasattr(os, "mkfifo"):
+        raise UsageError("Pipe channels are FIFOs, which this system lacks. Read the files with stoker.open instead.")
+
+
 def widen(descriptor: int) -> None:
     """A FIFO holds 64 KiB by default, so reader and writer would take turns many times in each large record."""
     import fcntl
@@ -213,6 +218,7 @@ def pipe(
         attributes: The `AttributeNames` of an augmented manifest. Each sample is then a dict of their records.
         max_record_bytes: A longer record is refused before it is read.
     """
+    require_fifos()
     framing = _FORMATS[one_of("record_format", record_format, list(_FORMATS))]
     corrupt = whole_number("max_corrupted_records_to_skip", max_corrupted_records_to_skip, 0)
     if corrupt and framing != "tfrecord":

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from stoker.data.dataset import Dataset
-from stoker.train.classifier.preprocessing import describe
 from stoker.train.classifier.setup import Setup
+from stoker.vision.preprocessing import describe
 
 
 def introduce(setup: Setup, folder: Path, ranks: int) -> None:

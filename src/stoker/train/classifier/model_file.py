@@ -13,8 +13,8 @@ from stoker.errors import DataError, UsageError
 from stoker.train import checkpoint
 from stoker.train.classifier.features import Features
 from stoker.train.classifier.models import Architecture, build, check_name
-from stoker.train.classifier.preprocessing import Preprocessing, operators
 from stoker.train.classifier.weights import read_weights
+from stoker.vision.preprocessing import Preprocessing, operators
 
 FORMAT, VERSION = "stoker-model", 1
 

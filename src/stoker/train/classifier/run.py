@@ -17,6 +17,7 @@ from stoker.host.atomic import write_json
 from stoker.host.cores import available_cores
 from stoker.host.launcher import local_rank, ranks_on_host
 from stoker.record import run_folder
+from stoker.report.terminal import visible
 from stoker.train import checkpoint
 from stoker.train.callback import Callback, Run
 from stoker.train.classifier.earlier import resumed_settings
@@ -24,13 +25,13 @@ from stoker.train.classifier.features import Features
 from stoker.train.classifier.introduction import introduce
 from stoker.train.classifier.model_file import save_model
 from stoker.train.classifier.optimizers import Schedule, make_optimizer
-from stoker.train.classifier.preprocessing import Call, operators
 from stoker.train.classifier.record_splits import CheckedLabels
 from stoker.train.classifier.settings import Placement, Settings
 from stoker.train.classifier.setup import Setup, prepare
 from stoker.train.group import Group, device_for, naming_lost_ranks
 from stoker.train.selection import BestCheckpoint, EarlyStopping
 from stoker.train.trainer import Trainer
+from stoker.vision.preprocessing import Call, operators
 
 _BUFFER_VALUES = 1 << 26
 
@@ -167,6 +168,15 @@ def _trainer(setup: Setup, folder: Path, placement: Placement, steps: int | None
     return trainer
 
 
+def _list_skipped(loaders: list[Loader], folder: Path, rank: int) -> None:
+    """Ranks meet different samples, so each adds its own."""
+    if problems := {name: problem for loader in loaders for name, problem in times_of(loader).skipped.items()}:
+        path = folder / ("skipped.txt" if rank == 0 else f"skipped-{rank}.txt")
+        with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
+            file.writelines(f"{visible(name)}\t{visible(problem)}\n" for name, problem in problems.items())
+        print(f"Skipped {len(problems):,} unreadable sample(s). They are named above, and in {path}.")
+
+
 def _fit(setup: Setup, folder: Path, placement: Placement, group: Group, began: float) -> None:
     settings, splits = setup.settings, setup.splits
     if group.rank == 0:
@@ -181,12 +191,14 @@ def _fit(setup: Setup, folder: Path, placement: Placement, group: Group, began: 
         batches = None if splits.train._recipe.is_stream else min(group.everyones(len(training)))
         trainer = _trainer(setup, folder, placement, batches and math.ceil(batches / settings.accumulate))
         trainer._began = began
-        trainer.fit(training, validation, epochs=settings.epochs, resume=settings.resume)
-        if skipped := len(times_of(training).skipped) + len(times_of(validation).skipped):
-            print(f"Skipped {skipped} unreadable image(s), each named above.")
+        try:
+            trainer.fit(training, validation, epochs=settings.epochs, resume=settings.resume)
+        finally:
+            _list_skipped([training, validation], folder, group.rank)
     if splits.test is not None:
         with _loader(setup, splits.test, setup.val_steps, False, placement.sharded[bool(settings.val)]) as testing:
             tested = {f"test_{name}": value for name, value in trainer.evaluate(testing).items()}
+            _list_skipped([testing], folder, group.rank)
         if group.rank == 0:
             _print_metrics(tested)
             try:

@@ -26,7 +26,7 @@ class Settings:
     seed: int = 0
     device: str | None = None
     workers: int | None = None
-    on_error: Literal["raise", "skip"] = "raise"
+    on_error: Literal["raise", "skip"] = "skip"
     out: Path | None = None
     dtypes: dict[str, str] = field(default_factory=dict)
     classes: int | None = None

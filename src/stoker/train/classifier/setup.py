@@ -20,7 +20,6 @@ from stoker.train.classifier import models, weights
 from stoker.train.classifier.features import features_of
 from stoker.train.classifier.model_file import described_in
 from stoker.train.classifier.models import Architecture
-from stoker.train.classifier.preprocessing import Call, Preprocessing
 from stoker.train.classifier.record_splits import PIPE, record_splits
 from stoker.train.classifier.settings import Settings
 from stoker.train.classifier.splits import Splits, choose_splits, hold_out, sources_of
@@ -28,8 +27,8 @@ from stoker.train.classifier.survey import Survey, survey
 from stoker.train.identity import is_test_split
 from stoker.train.trainer import check_exchange, has_batch_norm
 from stoker.vision.passes import Form
+from stoker.vision.preprocessing import PHOTO_SIDE, SMALL_SIDE, Call, Preprocessing, usual_augmentation
 
-_SMALL_SIDE, _PHOTO_SIDE = 64, 224
 _MOST_LOOKED_AT, _MOST_VALUES, _LINEAR_LR = 2000, 10**7, 0.01
 _PHOTO_CROP_SHARE = 0.875
 _FEWEST_STEPS = 16  # in an epoch, so that small data sets still get enough updates
@@ -83,7 +82,7 @@ def prepare(settings: Settings, device: torch.device) -> Setup:
         seen.channels == 1 and channels is None and splits.look is None
     ):  # grey arrays: any validation files must be read as grey too
         splits = _splits(settings, Decoding("L")) if settings.val else splits
-    small = max(seen.size or [seen.short_side]) <= _SMALL_SIDE
+    small = max(seen.size or [seen.short_side]) <= SMALL_SIDE
     name = name or ("cnn" if small and not settings.pretrained else "resnet18")
     channels = _channels(name, channels, seen)
 
@@ -189,13 +188,13 @@ def _channels(name: str, asked: int | None, seen: Survey) -> int:
 
 def _from_data(name: str, seen: Survey, channels: int, published: Preprocessing | None) -> list[Preprocessing]:
     """The sizes to try, best first: the images' own, then the one that the model was designed for."""
-    largest = _SMALL_SIDE if name in models.OWN else min(published.size) if published else _PHOTO_SIDE
+    largest = SMALL_SIDE if name in models.OWN else min(published.size) if published else PHOTO_SIDE
     mean, std = (values * (channels // len(values)) for values in (seen.mean, seen.std))
     if seen.size and max(seen.size) <= largest:
         best = Preprocessing(seen.size, None, "bilinear", mean, std)
     else:
         side = min(largest, seen.short_side)
-        resize = round(side / _PHOTO_CROP_SHARE) if seen.short_side > _SMALL_SIDE else side
+        resize = round(side / _PHOTO_CROP_SHARE) if seen.short_side > SMALL_SIDE else side
         best = Preprocessing((side, side), resize, "bilinear", mean, std)
     native = [best.resized_to(min(published.size))] if published else []
     return native if name.startswith("vit_") else [best, *native]
@@ -216,16 +215,13 @@ def _make_model(architecture: Architecture, settings: Settings, content: dict[st
 def _with_defaults(
     settings: Settings, seen: Survey, preprocessing: Preprocessing, samples: int, fine_tuning: bool
 ) -> Settings:
-    # Grey data is mostly digits, documents and scans, where a flip or a crop can change the meaning.
-    photos = seen.short_side > _SMALL_SIDE
-    augment = "none" if not seen.has_colour else "resized-crop" if photos else "crop"
-    largest_batch = 256 if max(preprocessing.size) <= _SMALL_SIDE else 32
+    largest_batch = 256 if max(preprocessing.size) <= SMALL_SIDE else 32
     batch_size = min(largest_batch, 2 ** int(math.log2(max(8, samples / _FEWEST_STEPS))))
     lr = (0.05 if settings.optimizer == "sgd" else 1e-3) / (5 if fine_tuning else 1)
     decay = {"sgd": 5e-4, "adam": 0.0, "adamw": 0.01}[settings.optimizer]
     return replace(
         settings,
-        augment=settings.augment or augment,
+        augment=settings.augment or usual_augmentation(seen.has_colour, seen.short_side),
         momentum=0.9 if settings.momentum is None and settings.optimizer == "sgd" else settings.momentum,
         batch_size=settings.batch_size or batch_size,
         lr=lr if settings.lr is None else settings.lr,

@@ -10,9 +10,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from stoker.data.dataset import Dataset
-from stoker.data.loader import Loader, names_in_last_batch
-from stoker.data.piece import Failure
-from stoker.data.skipping import Skipped
+from stoker.data.loader import Loader, names_in_last_batch, without_limit_on_skipping
 from stoker.errors import DataError, UsageError
 from stoker.formats.decoding import Decoding
 from stoker.host.cores import available_cores
@@ -27,13 +25,6 @@ from stoker.train.classifier.models import build
 from stoker.train.group import device_for
 
 Ranking = list[tuple[str, float]]
-
-
-class _Unreadable(Skipped):
-    """However many files are bad, the others still get their results."""
-
-    def add(self, failures: list[Failure], epoch: int, out_of: int) -> None:
-        self.problems |= {failure.sample: failure.problem for failure in failures}
 
 
 class Classifier:
@@ -127,10 +118,10 @@ class Classifier:
 
     def _predicted(self, data: Dataset, top: int) -> Iterator[tuple[str, Ranking | str]]:
         with Loader(self._batched(data), device=self._device, pad=False, world_size=1, on_error="skip") as loader:
-            loader._skipped = skipped = _Unreadable(1)
+            skipped = without_limit_on_skipping(loader)
             for batch in loader:
                 yield from self._ranked(batch, names_in_last_batch(loader)(), top)
-        yield from ((name, f"{name}: {problem}") for name, problem in skipped.problems.items())
+        yield from ((name, f"{name}: {problem}") for name, problem in skipped.items())
 
     def _ranked(self, batch: Any, names: list[str], top: int) -> Iterator[tuple[str, Ranking]]:
         classes = self._trained.classes

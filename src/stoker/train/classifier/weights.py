@@ -10,7 +10,7 @@ from torch import nn
 
 from stoker.errors import DataError, MissingError, StorageError, UsageError
 from stoker.train.classifier.models import OWN, TIMM, Architecture, build, head_of, library, timm_options
-from stoker.train.classifier.preprocessing import Preprocessing
+from stoker.vision.preprocessing import Preprocessing
 
 
 def published_preprocessing(name: str, weights: Path | None = None) -> Preprocessing | None:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stoker import vision
+import stoker.vision as vision
 
+SMALL_SIDE, PHOTO_SIDE = 64, 224
 Call = tuple[str, dict[str, Any]]  # an operator of `stoker.vision` and its arguments
 
 
@@ -39,6 +40,11 @@ class Preprocessing:
         if to_rgb:
             steps += [("RGB", {})]
         return [*steps, ("Normalize", {"mean": self.mean, "std": self.std})]
+
+
+def usual_augmentation(has_colour: bool, short_side: int) -> str:
+    """Grey data is mostly digits, documents and scans, where a flip or a crop can change the meaning."""
+    return "none" if not has_colour else "resized-crop" if short_side > SMALL_SIDE else "crop"
 
 
 def operators(steps: list[Call]) -> list[Any]:

@@ -1,0 +1,54 @@
+"""`stoker inspect`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from stoker.cli.records import Dtypes, dtypes_of
+from stoker.errors import StorageError
+
+_PAGE = "inspect.html"
+
+
+def with_page_name(arguments: list[str]) -> list[str]:
+    """`--html` is a flag that may also name the page, which Typer cannot declare."""
+    if arguments[:1] != ["inspect"] or "--html" not in arguments:
+        return arguments
+    at = arguments.index("--html") + 1
+    is_named = "".join(arguments[at : at + 1]).lower().endswith((".html", ".htm"))
+    return arguments if is_named else [*arguments[:at], _PAGE, *arguments[at:]]
+
+
+def inspect(
+    data: Annotated[list[str], Argument(metavar="DATA...", help="Whatever stoker.open takes. Several are joined.")],
+    as_json: Annotated[bool, Option("--json", help="Print everything, as JSON.")] = False,
+    html: Annotated[
+        Path | None, Option(metavar="[PAGE.html]", help=f"Also write a page with a contact sheet. Default: {_PAGE}.")
+    ] = None,
+    format: Annotated[str | None, Option(metavar="NAME", help="As for stoker.open. Default: recognised.")] = None,
+    dtype: Dtypes = None,
+) -> None:
+    """Read every sample, and say what the data holds and what is wrong with it."""
+    from stoker.report import inspection
+    from stoker.sources.opening import find, open_split
+    from stoker.sources.records.finding import Options
+    from stoker.sources.records.parsing import schema_of
+    from stoker.tools.contact_sheet import contact_sheet
+    from stoker.tools.inspection import inspect as inspected
+
+    if html is not None and (html.is_dir() or not html.parent.is_dir()):
+        raise StorageError(f"Cannot write the page {html}. Give --html a file in a folder that exists.")
+    found = find(data, Options(format, schema=schema_of(dtypes_of(dtype), None, None)))
+    result = inspected(found)
+    print(json.dumps(result, indent=2) if as_json else inspection.text_of(result))
+    if html is not None:
+        images = next(iter(result["splits"].values()))["images"]
+        page = inspection.page_of(result, images and contact_sheet(open_split(found, None), images))
+        try:
+            html.write_text(page, encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise StorageError(f"Cannot write {html}: {error.strerror}. Give --html another file.") from error
+        print(f"\nPage: {html}", file=sys.stderr if as_json else sys.stdout)

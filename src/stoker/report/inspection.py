@@ -1,0 +1,136 @@
+"""The results of `stoker inspect`, as text and as a page."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from stoker.report.page import render
+from stoker.report.terminal import visible
+
+_IN_TEXT, _ON_PAGE, _CLASSES_IN_TEXT = 5, 200, 20
+_IMBALANCE = 10
+
+
+class Row(NamedTuple):
+    name: str
+    label: str
+    before: str
+    after: list[str]
+
+
+class ContactSheet(NamedTuple):
+    augmentation: str
+    is_small: bool
+    rows: list[Row]
+
+
+class Problem(NamedTuple):
+    title: str
+    remedy: str
+    examples: list[str]
+
+
+def _count(number: int, thing: str, plural: str = "s") -> str:
+    return f"{number:,} {thing}{plural * (number != 1)}"
+
+
+def _group(group: list[dict[str, Any]], classes: bool = False) -> str:
+    shown = (f"{each['sample']} ({each['class']})" if classes else each["sample"] for each in group[:4])
+    return " = ".join(shown) + (f" and {len(group) - 4:,} more" if len(group) > 4 else "")
+
+
+def problems_of(result: dict[str, Any]) -> Iterator[Problem]:
+    splits = result["splits"]
+    if cut := [split["cut_short"] for split in splits.values() if split["cut_short"]]:
+        yield Problem("Reading stopped at a damaged file.", "The figures leave out what follows it.", cut)
+    if bad := [f"{each['sample']}: {each['problem']}" for split in splits.values() for each in split["unreadable"]]:
+        yield Problem(f"{_count(len(bad), 'sample')} cannot be read.", "stoker train skips up to 1%.", bad)
+    for name in list(splits)[1:]:
+        groups = ((group[0], [each for each in group if each["split"] == name]) for group in result["leaks"])
+        if pairs := [_group([each, first]) for first, leaked in groups for each in leaked]:
+            title = f"The training split also holds {_count(len(pairs), f'{name} sample')}."
+            yield Problem(title, "That flatters the model. Remove one of each pair.", pairs)
+    if groups_within := result["duplicates"]:
+        extra = sum(len(group) - 1 for group in groups_within)
+        title = f"{_count(extra, 'sample')} repeat{'s' * (extra == 1)} another of the same split."
+        yield Problem(title, "Remove the copies, above all before holding any out.", list(map(_group, groups_within)))
+    every = (*result["duplicates"], *result["leaks"])
+    if torn := [group for group in every if len({each["class"] for each in group} - {None}) > 1]:
+        title = f"Equal samples have different labels, in {_count(len(torn), 'group')}."
+        yield Problem(title, "Decide on one label for each.", [_group(group, classes=True) for group in torn])
+    for name, split in splits.items():
+        counts = split["class_counts"]
+        if absent := [label for label, count in counts.items() if not count]:
+            title = f"The {name} split has no sample of {_count(len(absent), 'class', 'es')}."
+            yield Problem(title, "Add some, or check the names of the classes.", absent)
+        present = sorted((count, label) for label, count in counts.items() if count)
+        if name == "train" and present and present[-1][0] >= _IMBALANCE * present[0][0]:
+            ends = [f"{label}: {count:,}" for count, label in (present[-1], present[0])]
+            title = (
+                f"The largest training class has {present[-1][0] // present[0][0]:,} times the samples of the smallest."
+            )
+            yield Problem(title, 'Consider sample("balanced").', ends)
+
+
+def headline(result: dict[str, Any]) -> str:
+    splits, classes = result["splits"].values(), result["classes"]
+    thing = "image" if any(split["images"] for split in splits) else "sample"
+    of = f" in {_count(len(classes), 'class', 'es')}" if classes else ""
+    return f"{_count(sum(split['samples'] for split in splits), thing)}{of}; the layout is {result['layout']}."
+
+
+def facts_of(split: dict[str, Any]) -> dict[str, str]:
+    def several(counts: dict[str, int]) -> str:
+        listed = ", ".join(f"{kind} ({count:,})" for kind, count in list(counts.items())[:6])
+        return next(iter(counts)) if len(counts) == 1 else listed + ", ..." * (len(counts) > 6)
+
+    facts = {"samples": f"{split['samples']:,}"}
+    if not (images := split["images"]):
+        return facts | {f"field {field}": several(kinds) for field, kinds in split["fields"].items()}
+    spread = "; ".join("{0} {min:,} to {max:,}, median {median:,}".format(s, **images[s]) for s in ("height", "width"))
+    return facts | {
+        "size": several(images["sizes"]) if images["distinct_sizes"] <= 3 else spread,
+        "formats": several(images["formats"]),
+        "mean": str(images["mean"]),
+        "deviation": str(images["std"]),
+    }
+
+
+def class_table(result: dict[str, Any]) -> dict[str, list[int]]:
+    counts = [split["class_counts"] for split in result["splits"].values()]
+    return {label: [each.get(label, 0) for each in counts] for own in counts for label in own}
+
+
+def text_of(result: dict[str, Any]) -> str:
+    lines = [headline(result)]
+    for name, split in result["splits"].items():
+        facts = facts_of(split)
+        width = max(map(len, facts))
+        lines += ["", name, *(f"  {key:<{width}}  {value}" for key, value in facts.items())]
+    if rows := list(class_table(result).items()):
+        lines += ["", "".join(f"{name:>9}" for name in result["splits"]) + "  class"]
+        lines += ["".join(f"{n:>9,}" for n in counts) + f"  {label}" for label, counts in rows[:_CLASSES_IN_TEXT]]
+        lines += _rest(len(rows) - _CLASSES_IN_TEXT)
+    for problem in (problems := list(problems_of(result))):
+        lines += ["", f"{problem.title} {problem.remedy}", *(f"  {each}" for each in problem.examples[:_IN_TEXT])]
+        lines += _rest(len(problem.examples) - _IN_TEXT)
+    lines += [] if problems else ["", "Every sample can be read, and no two are equal."]
+    return "\n".join(map(visible, lines))
+
+
+def _rest(count: int) -> list[str]:
+    return [f"  and {count:,} more; --json gives all"] if count > 0 else []
+
+
+def page_of(result: dict[str, Any], sheet: ContactSheet | None) -> str:
+    table = class_table(result)
+    return render(
+        "inspection.html",
+        result=result,
+        headline=headline(result),
+        facts={name: facts_of(split) for name, split in result["splits"].items()},
+        classes=table,
+        largest=max((counts[0] for counts in table.values()), default=0) or 1,
+        problems=list(problems_of(result)),
+        most=_ON_PAGE,
+        sheet=sheet,
+    )

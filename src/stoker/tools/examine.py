@@ -1,0 +1,84 @@
+"""What `stoker inspect` notes of each sample. It runs on the loader's threads."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.data.memory import BatchMemory
+from stoker.data.piece import Piece, Stage
+from stoker.data.recipe import Operator
+from stoker.data.tree import leaves
+from stoker.formats import pillow
+from stoker.formats.image import EncodedImages, decode
+from stoker.sources.records.parsing import label_among
+
+_MOST_PIXELS = 1 << 16  # of one image, for its mean and deviation
+
+
+class Note(NamedTuple):
+    name: str
+    digest: bytes  # of its pixels, or else of its fields besides the label
+    label: int | None
+    fields: tuple[tuple[str, str], ...]
+    size: tuple[int, int] | None = None
+    format: str = ""
+    moments: Any = None  # each channel's mean, and its mean square
+    has_colour: bool = False
+
+
+class Examine(Operator):
+    @staticmethod
+    def _fuse(chain: Sequence[tuple[Any, int]]) -> Stage:
+        return Examine()
+
+    def piece_size(self, columns: Mapping[str, Any]) -> None:
+        return None
+
+    def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
+        column, indices = piece.table.get("image", (None, ()))
+        if isinstance(column, EncodedImages):
+            piece.set_field("image", piece.each("reading", lambda i: (column.encoded(int(indices[i])), column)))
+            piece.sweep()
+        samples = piece.whole_samples()
+        piece.samples = piece.each("decoding", lambda i: {"note": _note(piece.name(i), samples[i])})
+
+
+def _note(name: str, sample: Any) -> Note:
+    fields = dict(sample) if isinstance(sample, Mapping) else {"record": sample}
+    image, format = fields.get("image"), "array"
+    if isinstance(image, tuple):
+        data, column = image
+        fields["image"] = image = decode(data, column.decoding)
+        format = "{0.format} {0.mode}".format(pillow.opened(data))
+    kinds = tuple((str(field), _kind(value, field == "image")) for field, value in fields.items())
+    given = fields.pop(label_among(list(fields)) or "label", None)
+    label = int(given) if isinstance(given, int | np.number) and float(given).is_integer() else None
+    if not (isinstance(image, np.ndarray) and image.ndim == 3 and image.size):
+        fields.pop("__key__", None)
+        return Note(name, _digest(leaves(fields)), label, kinds)
+    planes = np.moveaxis(image, 2, 0) if image.dtype == np.uint8 else image
+    every = int(np.sqrt(planes[0].size / _MOST_PIXELS)) + 1
+    values = planes[:, ::every, ::every].astype(np.float64, order="C").reshape(len(planes), -1)
+    values /= 255 if image.dtype == np.uint8 else 1
+    moments = np.array([values.mean(axis=1), np.einsum("cp,cp->c", values, values) / values.shape[1]])
+    colour = bool((values[1:] != values[0]).any())
+    return Note(name, _digest([image]), label, kinds, (planes.shape[1], planes.shape[2]), format, moments, colour)
+
+
+def _kind(value: Any, any_size: bool) -> str:
+    if isinstance(value, np.ndarray):
+        return str(value.dtype) if any_size else f"{value.dtype} {' x '.join(map(str, value.shape))}"
+    return type(value).__name__
+
+
+def _digest(values: Any) -> bytes:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for value in values:
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            digest.update(repr((value.dtype, value.shape)).encode())
+            digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        else:
+            digest.update(ascii(value).encode())
+    return digest.digest()[:16]

@@ -1,0 +1,134 @@
+"""`stoker inspect`: read every sample once, and say what the data holds and what is wrong with it."""
+
+from array import array
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from stoker.data.dataset import Dataset
+from stoker.data.loader import Loader, without_limit_on_skipping
+from stoker.errors import DataError
+from stoker.sources.collection import Collection
+from stoker.sources.opening import open_split, splits_of
+from stoker.storage.file_list import FileList
+from stoker.tools.examine import Examine, Note
+from stoker.tools.progress import progress
+
+VERSION = 1
+_AT_ONCE, _NO_LABEL, _MOST_KINDS = 64, -1, 20
+
+
+class _Split:
+    """Sums, and a few bytes for each sample."""
+
+    def __init__(self, data: Dataset, title: str) -> None:
+        self.classes, self.names, self.digests, self.labels = data.classes, FileList(), bytearray(), array("q")
+        self._sizes, self._formats = Counter[tuple[int, int]](), Counter[str]()
+        self._fields: dict[str, Counter[str]] = {}
+        self._moments: dict[int, Any] = {}
+        self._channels, self._has_colour = Counter[int](), False
+        loader = Loader(data.map(Examine()).batch(_AT_ONCE, collate=list), world_size=1, pad=False, on_error="skip")
+        self._unreadable, self._cut_short = without_limit_on_skipping(loader), None
+        with loader, progress(title, None if data._recipe.is_stream else len(data)) as advance:
+            try:
+                for batch in loader:
+                    for sample in batch:
+                        self._add(sample["note"])
+                    advance(len(batch))
+            except DataError as error:  # a stream cannot be read past its damage
+                self._cut_short = str(error)
+
+    def _add(self, note: Note) -> None:
+        self.names.append(note.name)
+        self.digests += note.digest
+        self.labels.append(note.label if note.label is not None and 0 <= note.label < 2**63 else _NO_LABEL)
+        for field, kind in note.fields:
+            self._fields.setdefault(field, Counter())[kind] += 1
+        if note.size is not None:
+            channels = note.moments.shape[1]
+            self._sizes[note.size] += 1
+            self._formats[note.format] += 1
+            self._channels[channels] += 1
+            self._moments[channels] = self._moments.get(channels, 0) + note.moments
+            self._has_colour |= note.has_colour
+
+    def class_of(self, label: int) -> str | None:
+        return None if label == _NO_LABEL else self.classes[label] if label < len(self.classes or ()) else str(label)  # type: ignore[index]
+
+    def summary(self) -> dict[str, Any]:
+        counts = Counter(self.labels)
+        labels = sorted({*range(len(self.classes or ())), *counts} - {_NO_LABEL})
+        return {
+            "samples": len(self.labels) + len(self._unreadable),
+            "readable": len(self.labels),
+            "class_counts": {self.class_of(label): counts[label] for label in labels},
+            "fields": {field: dict(kinds.most_common(_MOST_KINDS)) for field, kinds in self._fields.items()},
+            "images": self._images() if self._sizes else None,
+            "unreadable": [{"sample": name, "problem": problem} for name, problem in self._unreadable.items()],
+            "cut_short": self._cut_short,
+        }
+
+    def _images(self) -> dict[str, Any]:
+        sides = np.repeat(list(self._sizes), list(self._sizes.values()), axis=0)
+        [(channels, count)] = self._channels.most_common(1)
+        mean, square = self._moments[channels] / count
+
+        def spread(values: Any) -> dict[str, int]:
+            return {"min": int(values.min()), "median": int(np.median(values)), "max": int(values.max())}
+
+        def rounded(values: Any) -> list[float | None]:
+            return [float(f"{value:.4g}") if np.isfinite(value) else None for value in values]
+
+        return {
+            "height": spread(sides[:, 0]),
+            "width": spread(sides[:, 1]),
+            "distinct_sizes": len(self._sizes),
+            "sizes": {f"{height} x {width}": n for (height, width), n in self._sizes.most_common(_MOST_KINDS)},
+            "formats": dict(self._formats.most_common()),
+            "channels": channels,
+            "has_colour": self._has_colour,
+            "mean": rounded(mean),
+            "std": rounded(np.sqrt(np.maximum(square - mean**2, 0))),
+        }
+
+
+def inspect(found: list[Collection]) -> dict[str, Any]:
+    """The content of `stoker inspect --json`."""
+    opened = {name: open_split(found, name) for name in splits_of(found)}
+    splits = {name: _Split(data, f"Reading {name}") for name, data in opened.items()}
+    groups = _equal_samples(splits)
+    within = ([each for each in group if each["split"] == name] for group in groups for name in splits)
+    return {
+        "version": VERSION,
+        "data": [collection.location for collection in found],
+        "layout": ", ".join(dict.fromkeys(filter(None, _layouts(found, list(opened.values()))))),
+        "classes": next((split.classes for split in splits.values() if split.classes), None),
+        "splits": {name: split.summary() for name, split in splits.items()},
+        "duplicates": [group for group in within if len(group) > 1],
+        "leaks": [group for group in groups if group[0]["split"] == "train" != group[-1]["split"]],
+    }
+
+
+def _layouts(found: list[Collection], opened: list[Dataset]) -> list[str]:
+    sources = (getattr(source, "items", source) for data in opened for source, _ in data._recipe.paths())
+    framings = [shard.framing for source in sources for shard in getattr(source, "shards", ())]
+    return [*(collection.layout for collection in found), *framings]
+
+
+def _equal_samples(splits: dict[str, _Split]) -> list[list[dict[str, Any]]]:
+    """Each group is in the order of the splits, and then of their samples."""
+    digests = np.frombuffer(b"".join(split.digests for split in splits.values()), "V16")
+    _, firsts, kinds, counts = np.unique(digests, return_index=True, return_inverse=True, return_counts=True)
+    names, starts = list(splits), np.cumsum([0, *(len(split.labels) for split in splits.values())])
+    groups: dict[int, list[dict[str, Any]]] = {}
+    for position in np.flatnonzero(counts[kinds] > 1).tolist():
+        number = int(np.searchsorted(starts, position, "right")) - 1
+        split, index = splits[names[number]], position - int(starts[number])
+        entry = {
+            "split": names[number],
+            "sample": split.names.name(index),
+            "class": split.class_of(split.labels[index]),
+        }
+        groups.setdefault(int(firsts[kinds[position]]), []).append(entry)
+    return list(groups.values())
