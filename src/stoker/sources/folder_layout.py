@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stoker.errors import DataError
 from stoker.sources.collection import split_named
+from stoker.storage.file_list import known_to_hold_images
 from stoker.storage.files import check_depth, entries, has_image, may_list, printable
 
 IMAGE_SUFFIXES = tuple(
@@ -35,8 +36,8 @@ def holds_images(top: Path) -> bool:
 
 def class_folders(folder: Path) -> list[str]:
     """Subfolders with images, and empty ones. One that holds only other things, such as `runs`, is no class."""
-    names = entries(folder)[0]
-    filled = {name for name in names if holds_images(folder / name)}
+    names, known = entries(folder)[0], known_to_hold_images(folder)
+    filled = {name for name in names if name in known or holds_images(folder / name)}
     return [name for name in names if name in filled or entries(folder / name) == ([], [])] if filled else []
 
 

@@ -9,6 +9,7 @@ import zlib
 from array import array
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from stoker.host.atomic import replacing
 from stoker.storage.cache import cache_folder
@@ -16,6 +17,7 @@ from stoker.storage.files import is_misnamed_image, printable, walk
 from stoker.storage.remote import Url
 
 VERSION = 1  # a change to which files count needs a new one
+_UNUSABLE = OSError, ValueError, LookupError, TypeError  # such a listing is made anew
 _WORTH_KEEPING = 20_000  # files
 _SETTLED_NS = 3_000_000_000  # a change within the same tick of the file system's clock would not show
 # On these, a folder's times change when a file is added or removed. On mounted buckets and FAT they need not.
@@ -51,16 +53,15 @@ class FileList:
     def name(self, index: int) -> str:
         return printable(self[index])
 
-    def checksum(self, counts: list[int]) -> int:
-        return zlib.crc32(self._names, zlib.crc32(self._ends, zlib.crc32(repr(counts).encode())))
+    def checksum(self) -> int:
+        return zlib.crc32(self._names, zlib.crc32(self._ends))
 
 
 def images_under(root: Path, tops: Sequence[str], suffixes: tuple[str, ...]) -> tuple[FileList, list[int]]:
     """The images beneath each of these folders of `root` in turn, and how many each has."""
-    key = json.dumps([str(root), list(tops), suffixes])
-    path = cache_folder() / "listings" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.v{VERSION}.listing"
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, EOFError):  # then it is made anew
-        if not isinstance(root, Url) and (kept := _load(path, root)):
+    path = _path_for(root)
+    with contextlib.suppress(*_UNUSABLE):
+        if not isinstance(root, Url) and (kept := _load(path, root, tops)):
             return kept
     files, counts, folders, began = FileList(str(root)), [], [], time.time_ns()
     for top in tops:
@@ -75,8 +76,21 @@ def images_under(root: Path, tops: Sequence[str], suffixes: tuple[str, ...]) -> 
         counts.append(len(files) - before)
     if len(files) >= _WORTH_KEEPING and not isinstance(root, Url):
         with contextlib.suppress(OSError):  # a full or read-only cache costs only time
-            _save(path, files, counts, folders, began)
+            _save(path, files, dict(zip(tops, counts, strict=True)), folders, began)
     return files, counts
+
+
+def known_to_hold_images(root: Path) -> set[str]:
+    """Those of its subfolders that do by the kept listing. To look into a thousand of them takes a second."""
+    with contextlib.suppress(*_UNUSABLE):
+        if not isinstance(root, Url):
+            with _path_for(root).open("rb") as file:
+                return {top for top, count in _counts_if_current(file).items() if count}
+    return set()
+
+
+def _path_for(root: Path) -> Path:
+    return cache_folder() / "listings" / f"{hashlib.sha256(os.fsencode(str(root))).hexdigest()[:24]}.v{VERSION}.listing"
 
 
 def _stamp(folder: str) -> list[int]:
@@ -93,27 +107,33 @@ def _shows_changes(folders: list[str]) -> bool:
     return all(next((kinds[str(p)] for p in (each, *each.parents) if str(p) in kinds), "") in _TRUSTED for each in real)
 
 
-def _save(path: Path, files: FileList, counts: list[int], folders: list[str], began: int) -> None:
+def _save(path: Path, files: FileList, counts: dict[str, int], folders: list[str], began: int) -> None:
     stamps = {folder: _stamp(folder) for folder in folders}
     if max(changed for _, _, changed in stamps.values()) > began - _SETTLED_NS or not _shows_changes(folders):
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        file.write(
-            json.dumps({"folders": stamps, "counts": counts, "checksum": files.checksum(counts)}).encode() + b"\n"
-        )
+        header = json.dumps({"folders": stamps, "counts": counts}).encode()
+        file.write(b"%d %s\n%d\n" % (zlib.crc32(header), header, files.checksum()))
         file.write(files._ends)
         file.write(files._names)
 
 
-def _load(path: Path, root: Path) -> tuple[FileList, list[int]] | None:
+def _counts_if_current(file: BinaryIO) -> dict[str, int]:
+    checksum, _, text = file.readline().rstrip(b"\n").partition(b" ")
+    if zlib.crc32(text) != int(checksum):
+        return {}
+    header = json.loads(text)
+    return dict(header["counts"]) if all(_stamp(name) == stamp for name, stamp in header["folders"].items()) else {}
+
+
+def _load(path: Path, root: Path, tops: Sequence[str]) -> tuple[FileList, list[int]] | None:
     with path.open("rb") as file:
-        header, files = json.loads(file.readline()), FileList(str(root))
-        counts, left = header["counts"], path.stat().st_size - file.tell()
-        table_bytes = 8 * (sum(counts) + 1)
-        if not 0 < table_bytes <= left or any(_stamp(name) != stamp for name, stamp in dict(header["folders"]).items()):
+        counts, checksum, files = _counts_if_current(file), int(file.readline()), FileList(str(root))
+        table_bytes, left = 8 * (sum(counts.values()) + 1), path.stat().st_size - file.tell()
+        if list(counts) != list(tops) or not 0 < table_bytes <= left:
             return None
         files._ends, files._names = array("q", bytes(table_bytes)), bytearray(left - table_bytes)
         file.readinto(files._ends)
         file.readinto(files._names)
-    return (files, counts) if files.checksum(counts) == header["checksum"] else None
+    return (files, list(counts.values())) if files.checksum() == checksum else None
