@@ -135,7 +135,8 @@ def seek_notes(folder):
         return Jpegs(np.frombuffer(bytearray(content), np.uint8), np.array([[0, len(content)]]), Decoding())
 
     def run(rng):
-        content = damaged(original := rng.choice(files), rng, head=700) if rng.random() < 0.5 else None
+        original = rng.choice(files)
+        content = damaged(original, rng, head=700) if rng.random() < 0.5 else None
         jpegs = opened(content or original)
         notes, [[_, end]] = opened(rng.choice([content or original, rng.choice(files)])).with_new_notes(none)
         notes = np.frombuffer(bytearray(damaged(notes[:end].tobytes(), rng)), np.uint8)

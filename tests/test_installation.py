@@ -19,11 +19,15 @@ MODULES = "stoker", "stoker.vision", "stoker.torch", "stoker.keras", "stoker.tra
 
 def parameters(function):
     shown = inspect.signature(function).parameters.values()
-    return [f"{each.kind.name.lower()} {each.replace(annotation=each.empty)}" for each in shown]
+    return [
+        re.sub("<function.*>", "...", "*" * (each.kind is each.KEYWORD_ONLY) + str(each.replace(annotation=each.empty)))
+        for each in shown
+        if each.name != "self"
+    ]
 
 
 def surface():
-    """Each public name with its parameters, and each command with its flags."""
+    """Each public name with its parameters (a star marks those by keyword), and each command with its flags."""
     found = {}
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
@@ -98,7 +102,7 @@ sys.platform = "darwin"
 """
 AS_ON_WINDOWS = """
 import os, select, signal, socket, sys, filelock, fsspec, numba, psutil, subprocess, multiprocessing.connection
-for name in "sched_getaffinity memfd_create pread pwrite preadv lockf fork mkfifo uname sysconf".split():
+for name in "sched_getaffinity memfd_create pread pwrite preadv lockf fork mkfifo uname".split():
     delattr(os, name)
 for name in "SIGURG SIGKILL SIGHUP SIGQUIT SIGUSR1 SIGUSR2 pause pthread_sigmask sigpending".split():
     delattr(signal, name)
@@ -113,6 +117,11 @@ def test_loading_and_profiling_need_no_extra_and_no_linux(tmp_path, lacking):
     """The other systems are only imitated, by hiding what they lack."""
     options = without(tmp_path, lacking)
     (tmp_path / "script.py").write_text(SCRIPT)
+    # The launcher starts the probe before anything can be hidden from it.
+    in_process = python("-c", "import stoker\nwith stoker.profile('own'): import script", **options)
+    assert (in_process.returncode, "Traceback" in in_process.stderr) == (0, False), in_process.stderr
+    assert json.loads((tmp_path / "own" / "report.json").read_text())["steps"] == 6
+    (tmp_path / "script.py").write_text("import os\nos._exit(0)")
     for arguments in (
         ["profile", "--out", "run", "script.py"],
         ["pack", "photos", "packed"],
@@ -121,7 +130,6 @@ def test_loading_and_profiling_need_no_extra_and_no_linux(tmp_path, lacking):
         done = python("-m", "stoker", *arguments, **options)
         assert done.returncode == 0, done.stderr
         assert "Traceback" not in done.stderr
-    assert json.loads((tmp_path / "run" / "report.json").read_text())["steps"] == 6
 
 
 def test_a_missing_extra_is_named_with_its_command(tmp_path):

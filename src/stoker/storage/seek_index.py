@@ -86,7 +86,8 @@ class SeekIndex:
             # Another rank may have been first, or the data may hold the image twice.
             if len(notes) >> SIZE_BITS or (other == key and os.pread(file, len(record), where >> SIZE_BITS) == record):
                 continue
-            if os.pwrite(file, record, end) == len(record):
-                os.pwrite(file, _ENTRY.pack(key, end << SIZE_BITS | len(notes)), home + slot * ENTRY_BYTES)
-                count, end = count + 1, end + len(record)
+            if os.pwrite(file, record, end) != len(record):
+                raise StorageError("the disk is full")
+            os.pwrite(file, _ENTRY.pack(key, end << SIZE_BITS | len(notes)), home + slot * ENTRY_BYTES)
+            count, end = count + 1, end + len(record)
         os.pwrite(file, _COUNT.pack(count), 0)

@@ -110,9 +110,10 @@ class Processes:
 
     def most_for_descriptors(self) -> int:
         """Each takes three, and half of those left are for the script."""
-        if os.name != "posix":  # where the nursery says why there are no workers
+        try:
+            import resource
+        except ImportError:  # Windows, where the nursery says why there are no workers
             return 1
-        import resource
 
         limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 1 << 20)
         return len(self.children) + (limit - len(os.listdir("/dev/fd"))) // 6

@@ -149,5 +149,8 @@ def labels_in(shard: Shard, rules: Rules, parser: Parse) -> Indices | None:
             labels += map(int, found)
         return {"labels": np.array(labels, np.int64)}
 
-    labels = _kept(shard, rules, "labels", collect)["labels"]
+    try:
+        labels = _kept(shard, rules, "labels", collect)["labels"]
+    except DataError:  # the damaged record is reported when it is read, and can then be skipped
+        return None
     return labels.astype(np.int64) if labels.ndim == 1 else None
