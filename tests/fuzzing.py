@@ -13,6 +13,7 @@ import os
 import pickle
 import random
 import shutil
+import signal
 import struct
 import tarfile
 import tempfile
@@ -326,7 +327,7 @@ def fuzz(name, seconds, first_seed):
         run, faults, results, seed = TARGETS[name](Path(folder)), {}, 0, first_seed
         began = time.process_time()
         while time.process_time() - began < seconds:
-            faulthandler.dump_traceback_later(HANG_S, exit=True)
+            signal.setitimer(signal.ITIMER_PROF, HANG_S)
             try:
                 results += survives(run, seed := seed + 1)
             except Exception as error:
@@ -348,4 +349,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     logging.disable()
     faulthandler.enable()
+    faulthandler.register(signal.SIGPROF, chain=True)  # a hang shows where it is, and ends the run
     raise SystemExit(any([fuzz(name, options.seconds, options.seed) for name in options.targets or TARGETS]))  # noqa: C419

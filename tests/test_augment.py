@@ -176,6 +176,7 @@ def test_mixing_does_not_change_an_array_that_a_function_keeps():
         (lambda d: d.map(vision.Normalize(0, 1), vision.RandAugment()), "before Normalize"),
         (lambda d: d.map(vision.RandAugment(magnitude=31)), "below num_magnitude_bins"),
         (lambda d: d.map(vision.ToDtype("float16"), vision.RandomHorizontalFlip()), "after all the others"),
+        (lambda d: d.map(vision.ToDtype("float16")).batch(4).map(vision.CutMix()), "after all the others"),
         (lambda d: d.map(vision.ToDtype(torch.int8)), "bfloat16"),
     ],
 )

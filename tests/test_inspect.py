@@ -1,12 +1,13 @@
 """`stoker inspect`, on data whose faults are known."""
 
 import json
+import os
 import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import class_folders, photo, real, save
+from support import class_folders, photo, python, real, save
 
 from stoker.formats.example import as_example
 from stoker.formats.framing import as_tfrecord
@@ -93,3 +94,10 @@ def test_real_duplicates_agree_with_numpy(command):
         len(s) - len(set(s)) for s in (train, val, test)
     )
     assert len(result["leaks"]) == len(set(train) & {*val, *test})
+
+
+def test_names_that_the_terminal_cannot_show(tmp_path):
+    class_folders(tmp_path, names=("café", "犬"))
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": "ascii"}
+    done = python("-m", "stoker", "inspect", tmp_path, env=os.environ | ascii_only)
+    assert (done.returncode, done.stdout[:21]) == (0, "6 images in 2 classes"), done.stderr

@@ -68,3 +68,10 @@ def test_folders_that_have_just_changed_are_not_kept(root, monkeypatch):
     monkeypatch.setattr(file_list, "_SETTLED_NS", 10**12)
     listed(root)
     assert not kept()
+
+
+def test_what_may_yet_become_images_is_not_kept(root):
+    (root / "dog" / "more").symlink_to(root / ".later")
+    before = listed(root)
+    save(root / ".later" / "0.png")
+    assert len(listed(root)) == len(before) + 1

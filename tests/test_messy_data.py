@@ -39,7 +39,23 @@ def clutter(root):
         for name in ("__MACOSX/0.jpg", ".ipynb_checkpoints/0-checkpoint.jpg", "0.jpg.bak", "0.jpg.part", "0.jpg~"):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(image)
+    for name in ("0.jpg_original", "0.jpg.1"):
+        (root / "train" / "dog" / name).write_bytes(image)
     return root
+
+
+def zip_for_each_split(root):
+    shutil.make_archive(root.parent / "zips" / "val", "zip", root, "val")
+    shutil.make_archive(root.parent / "zips" / "train", "zip", root / "train")
+    (root.parent / "zips" / "README.md").touch()
+    return root.parent / "zips"
+
+
+def misnamed_among_captions(root):
+    for folder in root.glob("*/*"):
+        for n in range(40):
+            (folder / f"-{n}.txt").write_text("a caption")
+    return rename_files(str)(root)
 
 
 def nested(root):
@@ -100,6 +116,8 @@ FORMS = {
     "Train and Valid": rename_splits("Train", "Valid"),
     "training and validation": rename_splits("training", "validation"),
     **{make.__name__: make for make in (clutter, nested, linked, looping_without_images, decomposed_accent, wrapped)},
+    "misnamed among captions": misnamed_among_captions,
+    "a zip for each split": zip_for_each_split,
     "a zip": zipped(str),
     "a zip with a wrapper, from macOS": zipped("data/{}".format, unflagged=True),
     "a zip from Windows": zipped(lambda name: name.replace("/", "\\")),
@@ -115,7 +133,16 @@ def test_it_gives_what_clean_data_gives(root, form):
 
 def test_a_class_missing_from_one_split_keeps_the_labels(root):
     shutil.rmtree(root / "val" / "café")
-    assert {sample["label"] for sample in stoker.open(root, split="val")} == {1}
+    for data in (stoker.open(root, split="val"), stoker.open(zip_for_each_split(root) / "val.zip")):
+        assert {sample["label"] for sample in data} == {1}
+
+
+def test_what_is_taken_by_content_or_left_out_is_said(root, caplog):
+    (root / "train" / "dog" / "0.jpg").rename(root / "train" / "dog" / "photo")
+    shutil.make_archive(root / "train" / "all", "zip", root / "val")
+    assert len(stoker.open(root)) == len(stoker.open(f"{root}/train/*/*")) == len(stoker.open(f"{root}/train/*")) == 6
+    assert "1 file(s) count as images by their content" in caplog.text
+    assert "all.zip is left out" in caplog.text
 
 
 def test_nothing_is_written_beside_the_data(root, command):
@@ -127,7 +154,9 @@ def test_nothing_is_written_beside_the_data(root, command):
 
 def test_a_zip_is_unpacked_once_and_again_when_it_changes(root):
     path = zipped(str)(root)
-    assert len(stoker.open(path)) == len(stoker.open(path)) == 6
+    assert len(stoker.open(path)) == 6
+    path.chmod(0o600)
+    assert len(stoker.open(path)) == 6
     assert len(list((cache_folder() / "unpacked").iterdir())) == 1
     with zipfile.ZipFile(path, "a") as archive:
         archive.write(root / "train" / "dog" / "0.jpg", "train/dog/new.jpg")

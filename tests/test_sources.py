@@ -309,7 +309,7 @@ def test_paths_that_hold_no_data_name_the_remedy(tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "texts").mkdir()
     (tmp_path / "texts/a.txt").write_text("x")
-    (tmp_path / "set.zip").write_text("x")
+    (tmp_path / "set.7z").write_text("x")
     np.savez(tmp_path / "odd.npz", weights=np.zeros(3))
     class_folders(tmp_path / "pets")
     for path, options, message in [
@@ -317,7 +317,7 @@ def test_paths_that_hold_no_data_name_the_remedy(tmp_path):
         ("*.tar", {}, "Nothing matches"),
         ("empty", {}, "empty is empty. Put images"),
         ("texts", {}, "texts, which holds a.txt"),
-        ("set.zip", {}, "Unpack it"),
+        ("set.7z", {}, "Unpack it"),
         ("odd.npz", {}, r"\['weights'\].*Name them"),
         ("pets", {"split": "val"}, r"no val split.*split\(fraction\)"),
         ("pets", {"split": "dev"}, "'train', 'val', 'test'"),

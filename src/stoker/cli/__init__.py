@@ -1,5 +1,6 @@
 """The `stoker` command. Each subcommand has a module that parses, calls and prints."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -37,6 +38,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name must not end a command, whatever the terminal
     arguments = inspect.with_page_name(train.without_hyperparameters(sys.argv[1:]))
     try:
         app(

@@ -12,6 +12,9 @@ def index(
     from stoker.tools.index import build_indexes
 
     for split, done in build_indexes(data).items():
+        if done is None:
+            print(f"{split}: the seek index is off, by STOKER_SEEK_INDEX or on this system. Any records are indexed.")
+            continue
         if not done.served:
             print(f"{split}: none of {done.samples:,} samples is a JPEG that a seek index would speed up.")
             continue

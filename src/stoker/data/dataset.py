@@ -87,6 +87,9 @@ class Dataset:
                 raise UsageError(f"map takes functions and operators, one in each argument, not {step!r}.")
         recipe = self._recipe
         for step in steps:
+            before = next((each.function for each in reversed(recipe.steps) if isinstance(each, Map)), None)
+            if isinstance(step, Operator) and isinstance(before, Operator) and before._must_be_last:
+                raise UsageError(before._must_be_last)
             recipe = recipe.then(Map(step, threadsafe, recipe.next_salt(), recipe.next_place()))
         return Dataset(recipe)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,7 @@ class Operator(ABC):
 
     _is_random = False
     _needs_batches = False
+    _must_be_last = ""  # why no operator can follow it
     _parses = False  # it makes the fields of samples, which may then vary in length
 
     @staticmethod
@@ -35,6 +36,18 @@ class Operator(ABC):
 
     def _check_ready(self) -> None:  # noqa: B027
         """Raise if the operator cannot be a step yet."""
+
+
+class Standalone(Operator):
+    """An operator that is its own stage, and works sample by sample."""
+
+    @staticmethod
+    def _fuse(chain: Sequence[tuple[Any, int]]) -> Stage:
+        [(stage, _)] = chain
+        return cast("Stage", stage)
+
+    def piece_size(self, columns: Mapping[str, Any]) -> None:
+        return None
 
 
 def is_random(function: Callable[..., Any] | Operator) -> bool:

@@ -1,6 +1,8 @@
 """The decorators that compile this package's functions."""
 
 import contextlib
+import functools
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -20,11 +22,22 @@ F = TypeVar("F", bound=Callable[..., Any])
 _DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
+@functools.cache
+def _announce_compiling() -> None:
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("stoker: compiling kernels for this pipeline. Later runs start at once.", file=sys.stderr)
+
+
 class _QuickCache(FunctionCache):  # type: ignore[misc]
     """Numba readies its whole compiler, SciPy included, before it looks in the cache. That is a third of
     the time to the first batch, and compiled code needs only the runtime."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        if (compiled := self._load(signature, context)) is None:
+            _announce_compiling()
+        return compiled
+
+    def _load(self, signature: Any, context: Any) -> Any:
         try:
             rtsys.initialize(context)
             return self._load_overload(signature, context)

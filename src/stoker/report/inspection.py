@@ -43,7 +43,7 @@ def problems_of(result: dict[str, Any]) -> Iterator[Problem]:
     if cut := [split["cut_short"] for split in splits.values() if split["cut_short"]]:
         yield Problem("Reading stopped at a damaged file.", "The figures leave out what follows it.", cut)
     if bad := [f"{each['sample']}: {each['problem']}" for split in splits.values() for each in split["unreadable"]]:
-        yield Problem(f"{_count(len(bad), 'sample')} cannot be read.", "stoker train skips up to 1%.", bad)
+        yield Problem(f"{_count(len(bad), 'sample')} cannot be read.", "stoker train skips 1% of a split, or 10.", bad)
     for name in list(splits)[1:]:
         groups = ((group[0], [each for each in group if each["split"] == name]) for group in result["leaks"])
         if pairs := [_group([each, first]) for first, leaked in groups for each in leaked]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from stoker.errors import DataError
 from stoker.sources.collection import split_named
 from stoker.storage.file_list import known_to_hold_images
-from stoker.storage.files import check_depth, entries, has_image, may_list, printable
+from stoker.storage.files import check_depth, entries, has_image, is_misnamed_image, may_list, printable
 
 IMAGE_SUFFIXES = tuple(
     f".{suffix}"
@@ -87,3 +87,8 @@ def undoubled(folder: Path) -> Path:
 def split_in(name: str) -> str | None:
     """The split that a name such as `train-00000-of-01024` mentions."""
     return _split_and_rest(name)[0]
+
+
+def is_image_file(path: Path) -> bool:
+    """By its name, or else by its content."""
+    return not path.is_dir() if is_image(path.name) else "://" not in str(path) and is_misnamed_image(str(path))

@@ -22,6 +22,7 @@ from stoker.sources.folder_layout import (
     class_folders,
     holds_images,
     is_image,
+    is_image_file,
     may_be_split,
     split_folders,
     undoubled,
@@ -158,7 +159,7 @@ def _labelled(folder: Path, classes: Sequence[str], label_of: dict[str, int], de
         return _unlabelled(folder, decoding)
     names = sorted(label_of, key=label_of.__getitem__)
     files, counts = images_under(folder, names, IMAGE_SUFFIXES)
-    loose = [name for name in entries(folder)[1] if is_image(name)]
+    loose = [name for name in entries(folder)[1] if is_image_file(folder / name)]
     if len(loose) >= len(files):
         raise DataError(
             f"{printable(folder)} has {len(loose):,} images of its own, such as {printable(loose[0])}, and "

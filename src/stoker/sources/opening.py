@@ -16,16 +16,16 @@ from stoker.data.sources import Columns
 from stoker.errors import DataError, UsageError
 from stoker.formats.decoding import Decoding
 from stoker.formats.framing import MAX_RECORD_BYTES, Rules
-from stoker.sources import cifar, folders, idx, manifest, named, npz, parquet
+from stoker.sources import cifar, folders, idx, manifest, named, npz, parquet, zips
 from stoker.sources.collection import SPLITS, Collection, split_named
-from stoker.sources.folder_layout import IMAGE_SUFFIXES, is_image
+from stoker.sources.folder_layout import is_image, is_image_file
 from stoker.sources.locations import expand
 from stoker.sources.records import finding as records
 from stoker.sources.records.finding import Options
 from stoker.sources.records.index import SUFFIX as INDEX_SUFFIX
 from stoker.sources.records.parsing import decoding_of, schema_of
 from stoker.sources.records.shard import Shard
-from stoker.storage.files import entries, has_image, may_list, printable
+from stoker.storage.files import entries, printable
 from stoker.storage.remote import Remote
 
 Location = str | os.PathLike[str]
@@ -159,11 +159,11 @@ def find(path: Location | Iterable[Location], options: Options, remote: Remote |
             found.append(named.find(name))
             continue
         paths, by_pattern = expand(location, remote)
-        paths = list(map(_unzipped, paths)) if not by_pattern or all(map(_is_zip, paths)) else paths
+        paths = zips.as_folders(paths, by_pattern)
         before = len(found) + len(images)
         others: list[Path] = []
         for each in (each for each in paths if not (by_pattern and each.suffix == INDEX_SUFFIX)):
-            if format in (None, "images", "folder") and is_image(each.name) and not each.is_dir():
+            if format in (None, "images", "folder") and is_image_file(each):
                 images.append(each)
             elif _is_like(each, others):
                 others.append(each)
@@ -200,22 +200,6 @@ def find(path: Location | Iterable[Location], options: Options, remote: Remote |
     if shards:
         found.append(records.from_shards(shards, options, any_pattern))
     return [*found, folders.from_files(images, decoding, labelled=format != "images")] if images else found
-
-
-def _is_zip(path: Path) -> bool:
-    return path.name.lower().endswith(".zip") and len(path.name) > len(".zip") and path.is_file()
-
-
-def _unzipped(path: Path) -> Path:
-    """A folder that holds nothing but a zip file stands for it."""
-    if path.is_dir() and not has_image(path, IMAGE_SUFFIXES) and may_list(path):
-        below, files = entries(path)
-        path = path / files[0] if not below and len(files) == 1 and _is_zip(path / files[0]) else path
-    if not _is_zip(path) or npz.is_archive_of_arrays(path):
-        return path
-    from stoker.storage.archive import unpacked
-
-    return unpacked(path)
 
 
 def _is_like(path: Path, others: list[Path]) -> bool:

@@ -17,20 +17,21 @@ from filelock import FileLock
 
 from stoker.errors import DataError, StokerError, StorageError
 from stoker.storage.cache import cache_folder
-from stoker.storage.files import MOST_NESTED, is_shown, printable, reading, version_of
-from stoker.storage.remote import unsigned
+from stoker.storage.files import MOST_NESTED, entries, is_shown, printable, reading, version_of
+from stoker.storage.remote import Url, unsigned
 
 _IS_UTF8, _IS_ENCRYPTED = 1 << 11, 1
 _MOST_GROWTH, _ALWAYS_ALLOWED_BYTES = 200, 1 << 30
+_TAIL_BYTES = 1 << 20
 _DAMAGE = zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, OverflowError
 _REMEDY = "Unpack it yourself, and open the folder."
 
 
-def unpacked(archive: Path) -> Path:
-    """A changed archive gets a new folder. The folder appears whole, or not at all."""
-    identity = ascii((unsigned(str(archive)), version_of(archive)))
+def unpacked(archives: dict[str, Path]) -> Path:
+    """A folder with a subfolder of each name. It appears whole, or not at all; changed archives get a new one."""
+    identity = ascii([(name, _identity(archive)) for name, archive in archives.items()])
     home = cache_folder() / "unpacked" / hashlib.sha256(identity.encode()).hexdigest()[:16]
-    target, partial = home / archive.name[: -len(".zip")], home / ".partial"
+    target, partial, archive = home / "content", home / ".partial", next(iter(archives.values()))
     if target.is_dir():
         return target
     try:
@@ -39,7 +40,10 @@ def unpacked(archive: Path) -> Path:
             if not target.is_dir():
                 shutil.rmtree(partial, ignore_errors=True)
                 try:
-                    _unpack(archive, partial)
+                    partial.mkdir()
+                    for name, archive in archives.items():
+                        _unpack(archive, partial / name)
+                        _lift(partial / name)
                     partial.rename(target)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
@@ -53,6 +57,23 @@ def unpacked(archive: Path) -> Path:
             "with room, or unpack it yourself."
         ) from error
     return target
+
+
+def _lift(folder: Path) -> None:
+    """val.zip may hold a folder val, or only what that holds."""
+    if entries(folder) == ([folder.name], []) and not entries(folder / folder.name)[1]:  # with files, it is a class
+        (folder / folder.name).rename(spare := folder.with_name(".inner"))
+        folder.rmdir()
+        spare.rename(folder)
+
+
+def _identity(archive: Path) -> tuple[object, ...]:
+    """A zip file ends with its members' checksums."""
+    size, version = version_of(archive)
+    with reading(archive), archive.open("rb") as file:
+        file.seek(max(0, size - _TAIL_BYTES))
+        modified = version if isinstance(archive, Url) else archive.stat().st_mtime_ns
+        return unsigned(str(archive)), size, modified, zlib.crc32(file.read())
 
 
 def _parts_of(member: zipfile.ZipInfo) -> list[str]:
@@ -76,7 +97,7 @@ def _unpack(archive: Path, folder: Path) -> None:
             members = [(each, parts) for each in opened.infolist() if all(map(is_shown, parts := _parts_of(each)))]
             size = sum(member.file_size for member, _ in members)
             _check_room(size, version_of(archive)[0], folder.parent)
-            logging.getLogger("stoker").warning("Unpacking %s once, into %s.", printable(archive), folder.parent)
+            logging.getLogger("stoker").warning("Unpacking %s once, into %s.", printable(archive), folder.parents[1])
             folder.mkdir()
             for member, parts in members:
                 _extract(opened, member, folder.joinpath(*parts))

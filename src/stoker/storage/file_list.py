@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import time
 import zlib
@@ -15,6 +16,7 @@ from stoker.host.atomic import replacing
 from stoker.storage.cache import cache_folder
 from stoker.storage.files import is_misnamed_image, printable, walk
 from stoker.storage.remote import Url
+from stoker.storage.stamps import stamp_of
 
 VERSION = 1  # a change to which files count needs a new one
 _UNUSABLE = OSError, ValueError, LookupError, TypeError  # such a listing is made anew
@@ -64,17 +66,26 @@ def images_under(root: Path, tops: Sequence[str], suffixes: tuple[str, ...]) -> 
         if not isinstance(root, Url) and (kept := _load(path, root, tops)):
             return kept
     files, counts, folders, began = FileList(str(root)), [], [], time.time_ns()
+    misnamed: list[str] = []
+    may_keep = not isinstance(root, Url)
     for top in tops:
         before = len(files)
         for folder, names in walk(root / top if top else root):
             folders.append(folder)
-            prefix, is_local = os.path.join(folder, ""), not isinstance(root, Url)
-            files.extend(
-                prefix,
-                (n for n in names if n.lower().endswith(suffixes) or (is_local and is_misnamed_image(prefix + n))),
-            )
+            prefix, left_out = os.path.join(folder, ""), set()
+            for name in (name for name in names if not name.lower().endswith(suffixes)):
+                if not isinstance(root, Url) and is_misnamed_image(prefix + name):
+                    misnamed.append(prefix + name)
+                    continue
+                left_out.add(name)
+                # An empty file or a dangling link can become images with no change to its folder.
+                may_keep = may_keep and stamp_of(prefix + name)[:1] not in ([], [0])
+            files.extend(prefix, (name for name in names if name not in left_out))
         counts.append(len(files) - before)
-    if len(files) >= _WORTH_KEEPING and not isinstance(root, Url):
+    if misnamed:
+        message = "%d file(s) count as images by their content, though not by their names, such as %s."
+        logging.getLogger("stoker").warning(message, len(misnamed), printable(misnamed[0]))
+    if len(files) >= _WORTH_KEEPING and may_keep:
         with contextlib.suppress(OSError):  # a full or read-only cache costs only time
             _save(path, files, dict(zip(tops, counts, strict=True)), folders, began)
     return files, counts

@@ -25,7 +25,10 @@ _CLUTTER = {
 # These say that something is wrong with one file. Any other fault is the disk's or the process's.
 _FILE_FAULTS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EPERM}
 # Notes on images, and copies of them that are old or unfinished.
-_NEVER_IMAGES = tuple(".json .xml .csv .md .npy .yaml .bak .orig .old .tmp .part .crdownload .thm ~".split())  # noqa: SIM905
+_NEVER_IMAGES = re.compile(
+    r"(\.(json|xml|csv|md|npy|yaml|thm|bak|backup|orig|old|tmp|part|partial|(cr)?download)|~)$", re.I
+)
+_AS_NAMED = re.compile(r".*\.(jpe?g|png|gif|webp)", re.I | re.DOTALL)
 _WEB_IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP", re.DOTALL)
 MOST_NESTED, _MOST_WAYS, _MOST_SNIFFED = 100, 1000, 16
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
@@ -65,17 +68,22 @@ def has_image(folder: Path, suffixes: tuple[str, ...]) -> bool:
             if entry.name.lower().endswith(suffixes):
                 return True
             others += [entry.path] if _may_be_misnamed(entry.name) else []
-    return any(map(is_misnamed_image, sorted(others)[:_MOST_SNIFFED]))
+    kinds: dict[str, list[str]] = {}  # a few of each extension, so that a million captions cost nothing
+    for path in sorted(others):
+        kinds.setdefault(os.path.splitext(path)[1].rstrip("0123456789"), []).append(path)
+    return any(is_misnamed_image(path) for paths in kinds.values() for path in paths[:_MOST_SNIFFED])
 
 
 def _may_be_misnamed(name: str) -> bool:
-    return not name.lower().endswith(_NEVER_IMAGES)
+    return not _NEVER_IMAGES.search(name)
 
 
 def is_misnamed_image(path: str) -> bool:
     """Whether a local file without an image's extension is one all the same, as downloads often are."""
     with contextlib.suppress(OSError):
-        if _may_be_misnamed(path) and os.path.isfile(path):
+        original = _AS_NAMED.match(path, path.rfind(os.sep) + 1)
+        is_backup = original is not None and os.path.exists(path[: original.end()])  # as 1.jpg_original is of 1.jpg
+        if _may_be_misnamed(path) and not is_backup and os.path.isfile(path):
             with open(path, "rb", buffering=0) as file:
                 return _WEB_IMAGE.match(file.read(12)) is not None
     return False

@@ -1,14 +1,14 @@
 """What `stoker inspect` notes of each sample. It runs on the loader's threads."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.data.memory import BatchMemory
-from stoker.data.piece import Piece, Stage
-from stoker.data.recipe import Operator
+from stoker.data.piece import Piece
+from stoker.data.recipe import Standalone
 from stoker.data.tree import leaves
 from stoker.formats import pillow
 from stoker.formats.image import EncodedImages, decode
@@ -28,14 +28,7 @@ class Note(NamedTuple):
     has_colour: bool = False
 
 
-class Examine(Operator):
-    @staticmethod
-    def _fuse(chain: Sequence[tuple[Any, int]]) -> Stage:
-        return Examine()
-
-    def piece_size(self, columns: Mapping[str, Any]) -> None:
-        return None
-
+class Examine(Standalone):
     def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
         column, indices = piece.table.get("image", (None, ()))
         if isinstance(column, EncodedImages):

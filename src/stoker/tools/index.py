@@ -1,22 +1,20 @@
 """Build a data set's indexes ahead of time: where its records lie, and the seek notes of its JPEGs."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from stoker.data.loader import Loader
 from stoker.data.memory import BatchMemory
-from stoker.data.piece import Piece, Rows, Stage
-from stoker.data.recipe import Operator
+from stoker.data.piece import Piece, Rows
+from stoker.data.recipe import Standalone
 from stoker.data.sources import Source
-from stoker.errors import StorageError, UsageError
+from stoker.errors import StorageError
 from stoker.formats.image import EncodedImages
 from stoker.sources.opening import find, open_split, splits_of
 from stoker.sources.records.finding import Options
-from stoker.storage.seek_index import SWITCH, is_switched_on
+from stoker.storage.seek_index import is_switched_on
 from stoker.tools.progress import progress
 from stoker.vision.pictures import Files, index_of
 
@@ -31,15 +29,8 @@ class Indexed:
     paths: list[Path]
 
 
-class _TakeNotes(Operator):
+class _TakeNotes(Standalone):
     """Leaves of each sample the size of its image, and whether the index serves it."""
-
-    @staticmethod
-    def _fuse(chain: Sequence[tuple[Any, int]]) -> Stage:
-        return _TakeNotes()
-
-    def piece_size(self, columns: Mapping[str, Any]) -> None:
-        return None
 
     def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
         column, indices = piece.table.get("image", (None, None))
@@ -50,13 +41,14 @@ class _TakeNotes(Operator):
         piece.samples, piece.table = None, {"sizes": Rows(sizes, np.arange(len(piece)))}
 
 
-def build_indexes(data: list[str]) -> dict[str, Indexed]:
-    """For each split. Opening records indexes them."""
-    if not is_switched_on():
-        raise UsageError(f"The seek index is off: {SWITCH} says so, or this system is not POSIX.")
-    found, results = find(data, Options()), {}
+def build_indexes(data: list[str]) -> dict[str, Indexed | None]:
+    """For each split; None where the seek index is off. Opening records indexes them."""
+    found, results = find(data, Options()), dict[str, Indexed | None]()
     for split in splits_of(found):
         samples, totals = open_split(found, split), np.zeros(3, np.int64)
+        if not is_switched_on():
+            results[split] = None
+            continue
         indexes = [
             index_of(source) for source, _ in samples._recipe.paths() if isinstance(source, Source) and len(source)
         ]

@@ -1,5 +1,6 @@
 """`stoker inspect`: read every sample once, and say what the data holds and what is wrong with it."""
 
+import os
 from array import array
 from collections import Counter
 from typing import Any
@@ -40,7 +41,7 @@ class _Split:
                 self._cut_short = str(error)
 
     def _add(self, note: Note) -> None:
-        self.names.append(note.name)
+        self.names.append(os.fsdecode(note.name.encode(errors="backslashreplace")))
         self.digests += note.digest
         self.labels.append(note.label if note.label is not None and 0 <= note.label < 2**63 else _NO_LABEL)
         for field, kind in note.fields:

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from stoker.data.memory import BatchMemory
-from stoker.data.piece import Piece, Stage
-from stoker.data.recipe import Operator
+from stoker.data.piece import Piece
+from stoker.data.recipe import Standalone
 from stoker.errors import UsageError
 from stoker.formats.decoding import Decoding
 from stoker.formats.example import as_example
@@ -31,15 +31,8 @@ _EXTENSIONS = {
 }
 
 
-class KeepEncoded(Operator):
+class KeepEncoded(Standalone):
     """Makes a sample's image the bytes of its file, which would otherwise be decoded."""
-
-    @staticmethod
-    def _fuse(chain: Sequence[tuple[Any, int]]) -> Stage:
-        return KeepEncoded()
-
-    def piece_size(self, columns: Mapping[str, Any]) -> None:
-        return None
 
     def __call__(self, piece: Piece, batch: BatchMemory | None) -> None:
         column, indices = piece.table.get("image", (None, ()))

@@ -11,9 +11,9 @@ from stoker.data.arguments import one_of
 from stoker.errors import UsageError
 from stoker.kernels.randomness import Keys
 from stoker.vision.base import ImageOperator
-from stoker.vision.passes import Form, Pass, Stack, Storage
+from stoker.vision.passes import PLAIN_FLOATS, Form, Pass, Stack, Storage
 from stoker.vision.render import UNIT_SCALE, Casting, Scaling
-from stoker.vision.window import Chain
+from stoker.vision.window import CASTS_LAST, Chain
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +92,7 @@ class ToDtype(ImageOperator):
         name = _dtype_named(dtype)
         stored = np.dtype(import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
         self._casting = Casting(Storage(stored, bool(channels_last)), bool(scale))
+        self._must_be_last = "" if self._casting.storage == PLAIN_FLOATS else CASTS_LAST
         self._arguments = {"dtype": name, "scale": scale, "channels_last": channels_last}
 
     def _add_to(self, chain: Chain, salt: int) -> None:

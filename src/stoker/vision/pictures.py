@@ -28,7 +28,7 @@ from stoker.vision.passes import Form
 Part = tuple[Any, Indices, list[int]]  # an array of images, their places in it, and whose they are
 _KEPT_BYTES = 64 << 20  # of one thread's buffer; also the largest file that is read along with others
 _PIECE_FILE_BYTES, _PIXEL_BYTES_AT_ONCE = 4 << 20, 4 << 20
-_MOST_FILES, _FILES_SIZED = 32, 8
+_MOST_FILES, _FILES_SIZED, _NAMES_COMPARED = 32, 8, 64
 _NOTHING = Form(1, 1, 1, False)
 _indexes: "weakref.WeakKeyDictionary[Source, SeekIndex | None]" = weakref.WeakKeyDictionary()
 
@@ -55,8 +55,9 @@ def index_of(source: Source) -> SeekIndex | None:
     if isinstance(source, Listed):
         return None
     if source not in _indexes:
-        first, last = (source.name(n).replace(os.sep, "/").split("/")[:-1] for n in (0, len(source) - 1))
-        home = "/".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False)))
+        some = {*range(0, len(source), len(source) // _NAMES_COMPARED + 1), len(source) - 1}
+        folders = zip(*(source.name(n).replace(os.sep, "/").split("/")[:-1] for n in some), strict=False)
+        home = "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, folders))
         home = home if "://" in home else os.path.realpath(home)
         _indexes[source] = SeekIndex(home, len(source)) if is_switched_on() else None
     return _indexes[source]

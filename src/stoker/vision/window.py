@@ -11,6 +11,7 @@ from stoker.kernels.randomness import Indices, Keys
 from stoker.vision.passes import PLAIN_FLOATS, Form, Pass, Stack
 from stoker.vision.render import Casting, Effects, Padding, Render, Resizing, Scaling, renderer, store
 
+CASTS_LAST = "Operators work on float32 with channels first. Put ToDtype after all the others."
 _ANY_KEY = np.zeros(1, np.uint64)
 
 
@@ -67,7 +68,7 @@ class Chain:
     def add(self, step: Pass) -> None:
         casting = getattr(self.passes[-1], "casting", None) if self.passes else None
         if casting is not None and casting.storage != PLAIN_FLOATS:
-            raise UsageError("Operators work on float32 with channels first. Put ToDtype after all the others.")
+            raise UsageError(CASTS_LAST)
         self.passes.append(step)
 
     def _window(self, for_new_pixels: bool) -> Window:

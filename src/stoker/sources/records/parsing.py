@@ -244,5 +244,5 @@ def parse(
 
 
 def decoding_of(mode: str | None, exif: bool, draft: int | None = None) -> Decoding | None:
-    side = 0 if draft is None else whole_number("draft", draft, _LEAST_DRAFT)
+    side = 0 if draft is None else min(whole_number("draft", draft, _LEAST_DRAFT), 1 << 16)
     return None if mode is None else Decoding(one_of("mode", mode, list(MODES)), bool(exif), draft=side)
