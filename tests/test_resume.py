@@ -207,3 +207,46 @@ def test_selection_holds_out_data_and_leaves_the_test_split_for_the_end(train, t
     assert "the test split must not select" in printed
     assert (metrics["val_samples"], f"test_accuracy={metrics['test_accuracy']:.6f};" in printed) == (2, True)
     torch.testing.assert_close(*(torch.load(f"run/{name}.pt")["state_dict"] for name in ("best", "model")))
+
+
+def fit_points(out, data, *callbacks, resume=False, **options):
+    torch.manual_seed(0)
+    model = nn.Linear(2, 2)
+    trainer = Trainer(
+        model,
+        cross_entropy,
+        torch.optim.SGD(model.parameters(), 0.1),
+        out=out,
+        callbacks=callbacks,
+        verbose=False,
+        **options,
+    )
+    return trainer.fit(data, epochs=2, resume=resume)
+
+
+POINTS = {"x": noise(20, 2).astype(np.float32) / 255, "label": np.arange(20) % 2}
+
+
+def test_a_stop_in_an_epochs_short_last_update(tmp_path):
+    data = stoker.source(POINTS).shuffle().batch(4)
+    unbroken = fit_points(tmp_path / "whole", data, accumulate=2)
+    with pytest.raises(SystemExit):
+        fit_points(tmp_path / "run", data, Signal("on_step_end", 3), accumulate=2)
+    resumed = fit_points(tmp_path / "run", data, resume=True, accumulate=2)
+    assert (resumed.step, resumed.history) == (6, unbroken.history)
+    assert torch.equal(resumed.model.weight, unbroken.model.weight)
+
+
+def test_batches_cannot_be_counted_in_another_size(tmp_path):
+    pairs = list(zip(*POINTS.values(), strict=True))
+    with pytest.raises(SystemExit):
+        fit_points(tmp_path, DataLoader(pairs, 2), Signal("on_step_end", 3))
+    with pytest.raises(stoker.StokerError, match="same batch size"):
+        fit_points(tmp_path, DataLoader(pairs, 5), resume=True)
+
+
+def test_a_run_whose_checkpoint_lies_elsewhere_is_not_overwritten(tmp_path):
+    data = stoker.source(POINTS).batch(4)
+    fit_points(tmp_path / "run", data, checkpoint_dir=tmp_path / "kept")
+    with pytest.raises(stoker.StokerError, match="no checkpoint"):
+        fit_points(tmp_path / "run", data, resume=True)

@@ -305,3 +305,45 @@ def test_a_healthy_run_has_no_findings_even_when_it_begins_trained(kind, size):
     ours = trainer(network(nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 32), nn.ReLU()), 0.01, kind)
     for _ in range(2):
         assert ours.fit(cut(*points(size * 60), size), cut(*points(200, seed=1), 50), epochs=5).health == []
+
+
+def test_ignored_labels_do_not_count_against_accuracy():
+    model, (x, _) = network(), points(8)
+    labels = model(x).argmax(1).index_fill(0, torch.arange(4), -100)
+    assert trainer(model).evaluate([(x, labels)])["accuracy"] == 1
+    with pytest.raises(stoker.StokerError, match="mean over the batch"):
+        trainer(model, metrics={"each": lambda outputs, _: outputs[:, 0]}).evaluate([(x, labels)])
+
+
+def test_a_callback_can_freeze_batch_norm():
+    class Freeze(Callback):
+        def on_epoch_begin(self, run):
+            run.model[1].eval()
+
+    model = network(nn.BatchNorm1d(32))
+    trainer(model, callbacks=[Freeze()]).fit(cut(*points(16), 8), epochs=2)
+    assert model[1].num_batches_tracked == 0
+
+
+def test_a_validation_loss_that_is_not_finite_is_a_finding():
+    x, y = points(16)
+    run = trainer(network()).fit(cut(x, y, 8), [(x * torch.nan, y)])
+    assert [each["name"] for each in run.health] == ["non-finite-validation"]
+
+
+def test_restored_weights_come_with_their_metrics():
+    x, y = points(64)
+    run = trainer(network(), 0.5, callbacks=[BestCheckpoint(restore=True)]).fit(cut(x, y, 8), [(x, 2 - y)], epochs=4)
+    assert run.metrics == min(run.history, key=lambda each: each["val_loss"]) != run.history[-1]
+
+
+def test_a_second_fit_has_another_order():
+    class Seen(Callback, list):
+        def on_step_end(self, run):
+            self.append(run.inputs.tolist())
+
+    x, y = points(16)
+    fitting = trainer(network(), callbacks=[seen := Seen()])
+    for _ in range(2):
+        fitting.fit(stoker.source({"x": x, "y": y}).shuffle().batch(16))
+    assert seen[0] != seen[1]

@@ -80,7 +80,7 @@ def as_options(values: Mapping[str, Any], origin: str, context: Any, in_job: boo
             if launched_rank()[0] == 0:
                 print(f"Note: {name} is not needed, since {_NOT_NEEDED[key]}.", file=sys.stderr)
         elif key == "channel" and in_job:
-            found["channel"] = str(value)
+            found |= {} if value in (None, "", "None") else {"channel": str(value)}
         elif key == "dimension":  # of `data`, in the records of SageMaker's pipe-mode example
             implied = {"dtype": ["data=float64"], "classes": 2}
         elif key not in options:
@@ -109,6 +109,8 @@ def _read(option: str, value: Any, context: Any, where: str) -> dict[str, Any]:
         return {option: word in _TRUE}
     if option == "dtype" and isinstance(value, Mapping):
         value = [f"{field}={name}" for field, name in value.items()]
+    if isinstance(value, bool) and option in ("data", "val", "out", "weights", "root", "model"):
+        raise UsageError(f"{where}, and needs a name or a path. Leave it out for the default.")
     if isinstance(value, Mapping) or (isinstance(value, list) and get_origin(kind) is not list):
         raise UsageError(f"{where}, and needs a single value.")
     # As text, so that 2.5 epochs and true for a number are refused and not rounded.

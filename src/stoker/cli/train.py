@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from enum import StrEnum
 from pathlib import Path
@@ -168,6 +169,11 @@ def train(
     stated = (as_options(read_config(config), str(config), context) if config else {}) | stated
     is_whole = "data" in stated or (stated.get("resume") and "out" in stated)
     job = None if is_whole else Job.find(stated.get("root"))
+    if is_whole and "SM_MODEL_DIR" in os.environ:
+        print(
+            "Note: since DATA or --out is given, the job's channels, settings and folders are not used.",
+            file=sys.stderr,
+        )
     if job is None and stated.get("resume") and "out" not in stated:
         raise UsageError("--resume needs the run folder to go on in. Give it as --out.")
     if job is None and not is_whole:

@@ -28,6 +28,7 @@ def findings_from(evidence: Evidence, history: list[dict[str, Any]]) -> list[Fin
         *_vanishing(evidence),
         *_dead_units(evidence),
         *_not_falling(evidence, history),
+        *_not_finite(history),
         *_overfitting(history),
         *_imbalance(evidence.class_counts),
     ]
@@ -45,7 +46,7 @@ def _not_falling(evidence: Evidence, history: list[dict[str, Any]]) -> Iterator[
     )
     accuracy = history[-1].get("train_accuracy") if history and any(counts) else None
     if accuracy is None:
-        stuck, guessing = last > first - 0.02 * abs(first), ""
+        stuck, guessing = last > first - 0.02 * abs(first), " It is stuck, unless it had converged before this run."
     else:  # a model that began well need not improve, and one that began badly may only have learnt to guess
         by_guessing = max(counts) / sum(counts)
         stuck = 1 - accuracy > 0.9 * (1 - by_guessing) and last > middle - 0.02 * abs(middle)
@@ -101,6 +102,15 @@ def _dead_units(evidence: Evidence) -> Iterator[Finding]:
             "name": "dead-units",
             "cause": f"{shares[dead[-1]]:.0%} of the units of layer {dead[-1]} are dead: they get no gradient.",
             "fix": "Lower the learning rate, check the initialisation, or use LeakyReLU or GELU there.",
+        }
+
+
+def _not_finite(history: list[dict[str, Any]]) -> Iterator[Finding]:
+    if epochs := [each["epoch"] for each in history if not math.isfinite(each.get("val_loss", 0))]:
+        yield {
+            "name": "non-finite-validation",
+            "cause": f"The validation loss is NaN or infinite in {len(epochs)} epoch(s), from epoch {epochs[0]} on.",
+            "fix": "Look for such values in the validation data. Those epochs cannot be chosen as the best.",
         }
 
 

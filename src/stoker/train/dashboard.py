@@ -104,6 +104,8 @@ class Dashboard(Callback):
                 run.summary.scalar(f"epoch/{name}", value, run.step)
 
     def on_run_end(self, run: Run) -> None:
+        if self._histograms_step not in (0, run.step):
+            self._draw(run, run.step)
         if self._confusion_at and self._confusion_step != run.step:
             self._draw_confusion(run)
 

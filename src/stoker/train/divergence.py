@@ -36,6 +36,7 @@ class Divergence:
         run = self._run
         if not self.seen(wait=True):
             weights = [(name, each) for name, each in run.model.named_parameters() if each.requires_grad]
+            weights += [pair for pair in run.model.named_buffers() if pair[0].endswith(("running_mean", "running_var"))]
             finite = torch.stack([each.detach().isfinite().all() for _, each in weights]).tolist()
             if not all(finite):
                 self._found = {

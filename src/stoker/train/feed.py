@@ -34,12 +34,12 @@ def set_generators(states: dict[str, Any], device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def loading(data: Any, device: torch.device, pad: bool) -> Iterator[Any]:
+def loading(data: Any, device: torch.device, pad: bool, seed: int = 0) -> Iterator[Any]:
     """A `Dataset` gets a `Loader`; any other iterable is used as it is."""
     if isinstance(data, Dataset):
         if not data._recipe.has(Batching):
             raise UsageError("The trainer needs batches. Call batch(n) on the data set.")
-        with Loader(data, device=device, pad=pad) as loader:
+        with Loader(data, seed=seed, device=device, pad=pad) as loader:
             yield loader
     elif data is not None and not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
         raise UsageError(f"The trainer takes an iterable of batches, not a {type(data).__name__}.")
@@ -61,15 +61,19 @@ class Feed:
         self._accumulate, self._needs_pairs = accumulate, needs_pairs
         self.has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         self._taken = self._largest = 0
+        self._ran_out = False  # in filling the latest step, so the data's own state is in the next epoch already
         self._began_with: dict[str, Any] | None = None
         self._resumed: dict[str, Any] | None = None
         self._batches: Iterator[Batch] = iter(())
 
-    def steps(self) -> int | None:
+    def _length(self) -> int | None:
         try:
-            return math.ceil(len(self.data) / self._accumulate)
+            return len(self.data)
         except TypeError:
             return None
+
+    def steps(self) -> int | None:
+        return None if (length := self._length()) is None else math.ceil(length / self._accumulate)
 
     def _samplers(self) -> list[Any]:
         batching = getattr(self.data, "batch_sampler", None)
@@ -94,6 +98,10 @@ class Feed:
                 each.set_epoch(epoch - 1)  # type: ignore[union-attr]
         resumed, self._resumed = self._resumed, None
         self._taken = resumed["taken"] if resumed else 0
+        self._ran_out = bool(resumed and resumed.get("ran_out") and self.has_state)
+        if self._ran_out:
+            self._batches = iter(())
+            return
         if resumed and not self.has_state:
             now = self._generators()
             self._set_generators(resumed["began_with"])
@@ -107,7 +115,7 @@ class Feed:
     def next_step(self) -> list[Batch]:
         """Empty at the end of the epoch."""
         while batches := list(islice(self._batches, self._accumulate)):
-            self._taken += len(batches)
+            self._taken, self._ran_out = self._taken + len(batches), len(batches) < self._accumulate
             self._largest = max(self._largest, *(batch.size for batch in batches))
             if kept := [batch for batch in batches if not (self._needs_pairs and batch.size == 1 < self._largest)]:
                 return kept
@@ -122,6 +130,8 @@ class Feed:
         return {
             "loader": self.data.state_dict() if self.has_state else None,
             "taken": self._taken,
+            "ran_out": self._ran_out,
+            "batches": self._length(),
             "largest": self._largest,
             "began_with": self._began_with,
             "generators": self._generators(),
@@ -131,6 +141,11 @@ class Feed:
         """A rank that is new to the run takes the position of rank 0, and keeps its own generators."""
         if state["taken"] and self.has_state != (state["loader"] is not None):
             raise UsageError("The checkpoint was saved in mid-epoch with another kind of loader. Use the same kind.")
+        if state["taken"] and not self.has_state and state.get("batches", self._length()) != self._length():
+            raise UsageError(
+                f"The checkpoint was saved in an epoch of {state['batches']} batches, and this loader has "
+                f"{self._length()}. Use the same batch size until that epoch is over."
+            )
         if own:
             self._set_generators(state["generators"])
         if self.has_state and state["loader"] is not None:

@@ -22,6 +22,7 @@ from stoker.train.callback import Callback, Run
 from stoker.train.group import Group
 
 METRICS_VERSION = 1
+_RESULTS = "model.pt", "best.pt", "metrics.json"
 _MOST_RECORDED_RANKS, _MOST_RECORD_BYTES = 16, 64 << 20
 
 
@@ -63,12 +64,13 @@ def _claim(run: Run, checkpoint: Path, resume: bool, stack: contextlib.ExitStack
         run_folder.check_free(out)
         if checkpoint.exists():
             raise UsageError(f"{checkpoint} belongs to an earlier run. Resume that, or choose another folder.")
-    elif not run.step and any((out / name).exists() for name in ("model.pt", "best.pt")) and _has_finished(out):
-        raise UsageError(f"{out} holds a trained model but no checkpoint, so it cannot be resumed. Choose another.")
+    elif not run.step and any((out / name).exists() for name in _RESULTS) and _has_finished(out):
+        raise UsageError(f"{out} holds a finished run but no checkpoint, so it cannot be resumed. Choose another.")
     try:
         for folder in (out, checkpoint.parent):
             folder.mkdir(parents=True, exist_ok=True)
-        stack.callback(lambda: run_folder.discard(out) if not run.step else None)
+        is_new = not (out / "tensorboard").exists()
+        stack.callback(lambda: run_folder.discard(out) if is_new and not run.step else None)
         stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
         stack.callback((out / ".lock").unlink, missing_ok=True)
         for left in {*out.glob(".*.partial"), *checkpoint.parent.glob(".*.partial")}:  # by a run that was killed

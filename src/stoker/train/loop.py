@@ -61,6 +61,7 @@ class Loop:
         while self._stage != "between epochs" or (run.epoch < run.epochs and not run._stopping):
             if self._stage == "between epochs":
                 run.epoch, run.epoch_step, self._stage = run.epoch + 1, 0, "training"
+            run.model.train()
             hooks("on_epoch_begin")
             if self._stage == "training":
                 self._train()
@@ -71,7 +72,6 @@ class Loop:
 
     def _train(self) -> None:
         run, group = self.run, self.group
-        run.model.train()
         self.feed.begin(run.epoch)
         while True:
             asked = perf_counter()

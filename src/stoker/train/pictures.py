@@ -37,7 +37,7 @@ def confusion_matrix(counts: Any, classes: Sequence[str]) -> Any:
     colours = (255 - np.sqrt(shares)[:, :, None] * (235, 165, 90)).astype(np.uint8)
     if len(counts) > _MOST_LABELLED:
         return colours
-    font, cell = ImageFont.load_default(12), 40
+    font, cell = ImageFont.load_default(16), 48
     names = [name.encode(errors="replace").decode().replace("\n", " ")[:_LONGEST_NAME] for name in classes]
     margin = 30 + int(max(map(font.getlength, names)))
     side = margin + cell * len(counts)

@@ -106,6 +106,8 @@ class Checkpoints:
         run._stopping = state["stopping"]
         if rank == 0:
             print(f"Resuming after step {run.step}, in epoch {run.epoch}.", file=sys.stderr, flush=True)
+            if run._stopping:
+                print("A callback had stopped this run, so it trains no further.", file=sys.stderr, flush=True)
         return "evaluating" if run._stopping and state["stage"] == "training" else state["stage"], state["sums"]
 
     def _refusal(self, state: dict[str, Any], own: dict[str, Any]) -> str | None:

@@ -85,6 +85,9 @@ class BestCheckpoint(_Selecting):
     def on_run_end(self, run: Run) -> None:
         if self._restore and self._best:
             run.model.load_state_dict(self._best["state_dict"])
+            run.metrics = dict(self._best["metrics"])
+            if run.rank == 0 and run.metrics["epoch"] != run.epoch:
+                print(f"Ending with the weights of epoch {run.metrics['epoch']}, the best.", file=sys.stderr)
 
     def state_dict(self) -> dict[str, Any]:
         return self._best

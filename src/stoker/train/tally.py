@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from stoker.errors import UsageError
 from stoker.train.batches import Batch, classifies
 from stoker.train.group import Group
 
@@ -19,6 +20,7 @@ class Tally:
         self._dtype = torch.float32 if device.type == "mps" else torch.float64
         self._sums: dict[str, torch.Tensor] = {}
         self._counts: Counter[str] = Counter()
+        self._ignored: Any = 0  # targets that are no class, such as -100
         for name, (total, count) in (earlier or {}).items():
             self._add(name, total, int(count), 1)
 
@@ -33,13 +35,19 @@ class Tally:
         self._add("loss", loss, batch.size, batch.size)
         if "accuracy" not in self._metrics and classifies(outputs, batch.targets):
             self._add("accuracy", (outputs.argmax(1) == batch.targets).sum(), batch.size, 1)
+            self._ignored = self._ignored + ((batch.targets < 0) | (batch.targets >= outputs.shape[1])).sum()
         for name, measure in self._metrics.items():
-            self._add(name, measure(outputs, batch.targets), batch.size, batch.size)
+            if getattr(value := measure(outputs, batch.targets), "shape", ()):
+                raise UsageError(
+                    f"The metric {name} has the shape {tuple(value.shape)}. Return its mean over the batch."
+                )
+            self._add(name, value, batch.size, batch.size)
 
     def sums(self, group: Group) -> Sums:
         """Over all ranks, each of which must ask. A rank may have had no batch."""
         totals: Sums = {}
-        for each in group.everyones({name: (float(total), self._counts[name]) for name, total in self._sums.items()}):
+        counts = self._counts - Counter(accuracy=int(self._ignored))
+        for each in group.everyones({name: (float(total), counts[name]) for name, total in self._sums.items()}):
             for name, (total, count) in each.items():
                 so_far = totals.get(name, (0.0, 0))
                 totals[name] = so_far[0] + total, so_far[1] + count

@@ -1,6 +1,7 @@
 """`Trainer`: its options, and what surrounds the loop."""
 
 import contextlib
+import itertools
 import math
 import os
 import time
@@ -116,6 +117,7 @@ class Trainer:
         self._device = device_for(device)
         self._model.to(self._device)
         self._stepper: Stepper | None = None
+        self._fits = itertools.count()  # so that a second call does not repeat the first one's order
 
     def _ready(self) -> tuple[Group, Stepper]:
         group, options = Group.join(self._device), self._options
@@ -144,7 +146,7 @@ class Trainer:
                 raise UsageError(f"{type(self._optimizer).__name__} cannot run on several ranks or with fp16.")
             run = self._new_run(group)
             run.epochs, run._validates, run._test_split = epochs, val is not None, is_test_split(val)
-            train = stack.enter_context(loading(train, self._device, pad=True))
+            train = stack.enter_context(loading(train, self._device, pad=True, seed=next(self._fits)))
             val = stack.enter_context(loading(val, self._device, pad=False))
             feed = Feed(train, self._device, self._unpack, self._options["accumulate"], has_batch_norm(self._model))
             run.epoch_steps = feed.steps()

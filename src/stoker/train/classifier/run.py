@@ -43,15 +43,11 @@ class ModelFile(Callback):
         self._setup, self._folders = setup, folders
 
     def on_epoch_end(self, run: Run) -> None:
-        self._save(run, self._folders[:1])
-
-    def on_run_end(self, run: Run) -> None:
-        self._save(run, self._folders)
-
-    def _save(self, run: Run, folders: list[Path]) -> None:
         setup = self._setup
-        for folder in folders if run.rank == 0 else ():
+        for folder in self._folders if run.rank == 0 else ():
             save_model(folder / "model.pt", run.model, setup.architecture, setup.splits.classes, setup.preprocessing)
+
+    on_run_end = on_epoch_end
 
     def state_dict(self) -> dict[str, Any]:
         """A stream need not begin with the same records again, so what was measured on them is kept."""
@@ -62,6 +58,10 @@ class MetricLines(Callback):
     def on_epoch_end(self, run: Run) -> None:
         if run.rank == 0:
             _print_metrics(run.metrics)
+
+    def on_run_end(self, run: Run) -> None:
+        if run.metrics and run.metrics["epoch"] != run.epoch:  # the service keeps the last line, and the best is saved
+            self.on_epoch_end(run)
 
 
 def _print_metrics(metrics: dict[str, Any]) -> None:
