@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench
+.PHONY: demo test test-all bench
 
 demo: $(VENV)/installed-train
 	$(BIN)/stoker train digits
@@ -12,7 +12,10 @@ test: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow"
+
+test-all: test
+	$(BIN)/pytest -m slow
 
 # make bench ARGS="--photos FOLDER --cifar FOLDER"
 bench: $(VENV)/installed-bench

@@ -6,6 +6,7 @@ python benchmarks/trainer.py --cifar CIFAR10_BINARY_FOLDER --fashion FASHION_MNI
 import argparse
 import itertools
 import json
+import multiprocessing
 import statistics
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from small import MEAN, STD, images_in
@@ -25,7 +27,7 @@ from stoker.host.cores import available_cores
 from stoker.train import Callback, Trainer
 from stoker.train.classifier.models import Architecture, build
 
-BATCH = 256
+BATCH, STEPS = 256, 20
 
 
 def model_and_optimizer(name):
@@ -91,18 +93,53 @@ def in_turn(first, second, rounds):
     return *map(statistics.median, times), sorted(a / b for a, b in zip(*times, strict=True))
 
 
-def overhead(folder, rounds):
-    batches = [(batch["image"], batch["label"]) for batch in stoker.Loader(augmented(folder).take(20), output="torch")]
-    ours, bare, ratios = in_turn(
-        lambda: trainer_epochs("cnn", batches, 3), lambda: bare_epochs("cnn", batches, 3), rounds
-    )
-    spread = f"{ratios[0] - 1:+.1%} to {ratios[-1] - 1:+.1%}"
-    print(f"cnn, 20 steps: bare {bare:.3f} s, trainer {ours:.3f} s; {statistics.median(ratios) - 1:+.1%} ({spread})")
+class InTurns(list):
+    """Batches that are given only in this process's turn. `spells` are the seconds that it worked for each."""
+
+    def __init__(self, batches, peer):
+        super().__init__(batches)
+        self._peer, self._since, self.spells = peer, None, []
+
+    def __iter__(self):
+        for batch in super().__iter__():
+            if self._since is not None:
+                self.spells.append(time.perf_counter() - self._since)
+                self._peer.send(None)
+            self._peer.recv()
+            self._since = time.perf_counter()
+            yield batch
 
 
-def epochs(folder, rounds):
+def take_turns(loop, folder, count, peer, results):
+    loaded = stoker.Loader(augmented(folder).take(STEPS), output="torch")
+    batches = InTurns([(batch["image"], batch["label"]) for batch in loaded], peer)
+    list(loop("cnn", batches, count))
+    peer.send(None)
+    results.put((loop.__name__, np.reshape(batches.spells[STEPS - 1 :], (-1, STEPS)).sum(axis=1)))
+    time.sleep(60)
+
+
+def overhead(folder, count):
+    """Two processes take a step each in turn, so that both meet the same machine. The first epoch is left out."""
+    context = multiprocessing.get_context("spawn")
+    ends, results = context.Pipe(), context.Queue()
+    ends[0].send(None)  # the trainer begins
+    loops = zip((bare_epochs, trainer_epochs), ends, strict=True)
+    sides = [context.Process(target=take_turns, args=(loop, folder, count + 1, end, results)) for loop, end in loops]
+    for side in sides:
+        side.start()
+    times = dict(results.get(timeout=1200) for _ in sides)
+    for side in sides:
+        side.terminate()
+    bare, ours = times["bare_epochs"], times["trainer_epochs"]
+    spread = f"{min(ours / bare) - 1:+.1%} to {max(ours / bare) - 1:+.1%}"
+    print(f"cnn, {STEPS} steps: bare {bare.mean():.2f} s, trainer {ours.sum() / bare.sum() - 1:+.1%} ({spread})")
+
+
+def epochs(folder, rounds, models):
     print("| Model | DataLoader script, s | Trainer, s | Lead |\n| --- | ---: | ---: | ---: |")
-    for name, count in {"linear": 5, "cnn": 2, "resnet18": 2}.items():
+    for name in models:
+        count = 5 if name == "linear" else 2
         usual, ours, _ = in_turn(
             lambda: bare_epochs(name, usual_loader(folder), count),  # noqa: B023
             lambda: trainer_epochs(name, augmented(folder), count),  # noqa: B023
@@ -136,9 +173,10 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=3, help="on Fashion-MNIST")
     parser.add_argument("--sync", nargs="+", default=["plain", "half", "partial", "topk", "threshold"])
+    parser.add_argument("--models", nargs="*", default=["linear", "cnn", "resnet18"])
     options = parser.parse_args()
     if options.cifar:
         overhead(options.cifar, 3 * options.rounds)
-        epochs(options.cifar, options.rounds)
+        epochs(options.cifar, options.rounds, options.models)
     if options.fashion:
         exchange(options.fashion, options.epochs, options.sync)

@@ -22,6 +22,7 @@ PHOTOS = """
 """
 
 
+@pytest.mark.slow
 def test_the_import_is_advised_and_can_be_tried_without_an_edit(tmp_path):
     class_folders(tmp_path / "photos", each=8, size=(600, 800), suffix="jpg")
     before = profile(tmp_path, PHOTOS)

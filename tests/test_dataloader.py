@@ -78,7 +78,7 @@ def test_it_is_a_dataloader_with_the_same_signature():
     assert len(DataLoader(Mixed(), 4, persistent_workers=True, prefetch_factor=3, multiprocessing_context="fork")) == 6
 
 
-@pytest.mark.parametrize("workers", WORKERS, ids=str)
+@pytest.mark.parametrize("workers", WORKERS, ids=lambda options: "-".join(options))
 @pytest.mark.parametrize(
     ("dataset", "options"),
     [
@@ -150,7 +150,7 @@ def test_workers_last_until_the_data_set_changes():
     assert {note for _, note, _ in loader} == {"changed"}
 
 
-@pytest.mark.parametrize("workers", WORKERS, ids=str)
+@pytest.mark.parametrize("workers", WORKERS, ids=lambda options: "-".join(options))
 def test_set_epoch_and_nothing_is_fetched_across_the_boundary(workers):
     def use(kind):
         sampler = data.DistributedSampler(range(20), 2, 1)
@@ -195,7 +195,7 @@ def move_start(number):
         {"batch_size": 3, "num_workers": 3, "worker_init_fn": move_start},
         {"batch_size": 3, "num_workers": 2, "drop_last": True, "persistent_workers": True},
     ],
-    ids=str,
+    ids=lambda options: "-".join(options),
 )
 def test_iterable_data_sets_are_as_with_torch(options):
     assert epochs(DataLoader, Shards(), **options) == epochs(data.DataLoader, Shards(), **options)
@@ -213,7 +213,7 @@ class Failing(Mixed):
         return {0: 1, 1: 1, 3: 1}[n]
 
 
-@pytest.mark.parametrize("workers", WORKERS, ids=str)
+@pytest.mark.parametrize("workers", WORKERS, ids=lambda options: "-".join(options))
 def test_errors_keep_their_type_and_the_loop_can_go_on(workers):
     batches = iter(DataLoader(Failing(), sampler=range(4), **workers))
     next(batches), next(batches)
@@ -234,7 +234,7 @@ def test_a_dead_or_late_worker_is_an_error():
         list(DataLoader(Fatal(), sampler=[6], num_workers=1, timeout=0.3))
 
 
-@pytest.mark.parametrize("workers", [{}, {"num_workers": 2}], ids=str)
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2}], ids=lambda options: "-".join(options))
 def test_a_data_set_bound_to_its_thread_stays_on_it(workers):
     class Table(data.Dataset):
         connection = sqlite3.connect(":memory:")
@@ -327,6 +327,7 @@ LIGHTNING = """
 """
 
 
+@pytest.mark.slow
 def test_lightning_shards_and_resumes_it_on_two_ranks_as_it_does_torchs(tmp_path):
     seen = {}
     for home in ("stoker.torch", "torch.utils.data"):

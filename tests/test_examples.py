@@ -7,6 +7,8 @@ import pytest
 import torch
 from support import ROOT, TORCHRUN, blamed, class_folders, events, example, noise, python, recordio, served
 
+pytestmark = pytest.mark.slow
+
 
 def run(name, *arguments, cwd, launcher=()):
     done = python(*launcher, ROOT / f"examples/{name}_job.py", "--quick", *arguments, cwd=cwd)

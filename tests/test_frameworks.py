@@ -24,6 +24,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_workers_are_followed(tmp_path, method):
     report = profile(tmp_path, WORKERS, arguments=[method]).report
     first = report["findings"][0]
@@ -53,6 +54,7 @@ def test_max_steps(tmp_path, optimizers):
     assert done.report["status"] == "stopped early"
 
 
+@pytest.mark.slow
 def test_a_straggling_rank_and_its_line(tmp_path):
     (tmp_path / "ranks.py").write_text(
         "import time, torch, torch.distributed as dist\n"
@@ -75,6 +77,7 @@ def test_a_straggling_rank_and_its_line(tmp_path):
     assert report["phases"]["communication"] > 2 > report["phases"]["backward"]
 
 
+@pytest.mark.slow
 def test_lightning(tmp_path):
     code = """
     import time, lightning, torch
@@ -97,6 +100,7 @@ def test_lightning(tmp_path):
     assert {"forward", "backward", "optimizer", "evaluation", "checkpoint"} <= set(report["phases"])
 
 
+@pytest.mark.slow
 def test_hugging_face_trainer(tmp_path):
     code = """
     import time, torch, transformers as t
@@ -132,6 +136,7 @@ model.fit(Batches(), epochs=2, callbacks=[Stall()], validation_data=(np.ones((4,
 
 
 @pytest.mark.parametrize("backend", ["torch", "tensorflow"])
+@pytest.mark.slow
 def test_keras_has_both_its_stall_and_its_slow_input_found(tmp_path, backend):
     report = profile(tmp_path, KERAS, env=os.environ | {"KERAS_BACKEND": backend}).report
     findings = {blamed(finding)[0]: finding for finding in report["findings"]}

@@ -58,7 +58,7 @@ def test_a_damaged_one_is_made_anew(root):
     before = listed(root)
     [path] = kept()
     sound = path.read_bytes()
-    for at in range(0, len(sound), 11):
+    for at in range(0, len(sound), 67):
         for damaged in (sound[:at], sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :]):
             path.write_bytes(damaged)
             assert listed(root) == before

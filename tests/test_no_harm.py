@@ -61,6 +61,7 @@ def test_tracebacks_through_everything_that_is_wrapped(tmp_path):
     assert both_ways(tmp_path, code).stderr.count("Traceback") == 6
 
 
+@pytest.mark.slow
 def test_losses_are_bit_identical_and_compiled_graphs_the_same(tmp_path):
     code = """
     import logging, random, numpy, torch

@@ -157,6 +157,7 @@ def test_a_lasting_fault_is_never_a_bad_sample(s3, tmp_path, fault, said):
         assert isinstance(caught.value, OSError)
 
 
+@pytest.mark.slow
 def test_a_listing_of_over_a_thousand_keys_with_a_failing_page(s3):
     put = functools.partial(s3.client.put_object, Bucket="data", Body=encoded(noise(2, 2, 3)))
     keys = [f"many/{'ab'[n >= 1100]}/{n:04}.png" for n in range(1105)]

@@ -183,6 +183,7 @@ def test_refusals(folders):
             make()
 
 
+@pytest.mark.slow
 def test_training_a_linear_model_takes_one_pipe_for_each_epoch(tmp_path):
     def train(*options):
         return python(

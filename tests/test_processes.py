@@ -211,6 +211,7 @@ def test_a_break_leaves_no_stale_answers():
         assert list(loader) == list(range(30))
 
 
+@pytest.mark.slow
 def test_two_hundred_loaders_leak_no_descriptors():
     def use(count):
         for _ in range(count):

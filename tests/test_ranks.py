@@ -107,6 +107,7 @@ def test_uneven_data_and_nan_on_one_rank_hang_nobody(runs):
     assert "sample 50." in (runs / "nan.0.txt").read_text() == (runs / "nan.1.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_dead_node_ends_the_other_and_a_restart_on_one_rank_loses_no_sample(tmp_path):
     code = f"""{SCRIPT}
     class Log(Callback):
@@ -136,6 +137,7 @@ def test_a_dead_node_ends_the_other_and_a_restart_on_one_rank_loses_no_sample(tm
     assert sorted(each for ranks, step, *ids in rows if ranks == 1 or step <= saved for each in ids) == list(range(91))
 
 
+@pytest.mark.slow
 def test_devices_starts_ranks_that_stop_together_and_resume_as_one(command, tmp_path):
     line = [sys.executable, "-m", "stoker", "train", "digits", "--devices", "2", "--epochs", "999", "--out", "run"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:

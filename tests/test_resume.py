@@ -139,6 +139,7 @@ def test_a_folder_takes_one_run_at_a_time_and_state_must_be_plain(tmp_path):
         fit(tmp_path, "stoker", Intruder())
 
 
+@pytest.mark.slow
 def test_the_command_survives_sigterm_and_kill_during_a_checkpoint(command, tmp_path):
     settings = ["digits", "--epochs", "4", "--batch-size", "32", "--augment", "crop"]
     command("train", *settings, "--out", "whole")

@@ -85,6 +85,7 @@ def test_the_pipe_jobs_hyperparameters(command, tmp_path):
     assert float(re.findall(r"val_accuracy=([0-9.]+);", printed)[-1]) > 0.9
 
 
+@pytest.mark.slow
 def test_under_the_toolkit(tmp_path):
     given = {"sagemaker_program": '"entry.sh"', "sagemaker_submit_directory": json.dumps(str(tmp_path / "code"))}
     given |= {"batch-size": "4", "epochs": "2", "model": '"linear"', "compile": "false", "numworkers": "3"}
@@ -104,6 +105,7 @@ def test_under_the_toolkit(tmp_path):
     assert load_model(root / "model").classes == ["cat", "dog"]
 
 
+@pytest.mark.slow
 def test_two_hosts_with_their_own_shards(tmp_path):
     hosts, port, children = ["127.0.0.1", "second"], str(free_port()), []
     for host in hosts:

@@ -309,7 +309,7 @@ def test_paths_that_hold_no_data_name_the_remedy(tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "texts").mkdir()
     (tmp_path / "texts/a.txt").write_text("x")
-    (tmp_path / "set.7z").write_text("x")
+    (tmp_path / "set.7z").write_bytes(b"7z\xbc\xaf\x27\x1c\0\4")
     np.savez(tmp_path / "odd.npz", weights=np.zeros(3))
     class_folders(tmp_path / "pets")
     for path, options, message in [

@@ -166,11 +166,11 @@ def test_weights_that_cannot_be_fetched(train, pets, monkeypatch, tmp_path):
         assert "--weights FILE" in train(pets, "--pretrained", status=1)
 
 
-def test_slow_data_is_named_as_the_limit(train, pets, monkeypatch):
+def test_slow_data_is_the_first_finding(train, pets, monkeypatch):
     read_file = os.read
     monkeypatch.setattr(os, "read", lambda *args: time.sleep(0.01) or read_file(*args))
     printed = train(pets, "--model", "linear", "--epochs", 10, "--workers", 0)
-    assert "Data limited this run" in printed
+    assert "waits for input" in printed
     report = read_json("run/report.json")
     assert "waits for input" in report["findings"][0]["cause"]
     assert 1.5 <= report["findings"][0]["saving_s"] <= report["phases"]["input"] + report["phases"]["evaluation"]
@@ -246,6 +246,7 @@ def test_a_run_folder_is_never_overwritten(train, pets):
     assert Path("run/model.pt").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_ctrl_c_keeps_the_finished_epochs(tmp_path):
     ours, theirs = pty.openpty()
     command = [
@@ -287,6 +288,7 @@ def test_a_missing_extra_is_named():
     assert 'needs PyTorch, which is not installed. Run `pip install ".[train]"`' in message
 
 
+@pytest.mark.slow
 def test_real_medical_images(train):
     assert "524 images: the val split" in train(real("pneumoniamnist.npz"), "--epochs", 4)
     assert read_json("run/metrics.json")["epochs"][-1]["val_accuracy"] > 0.9

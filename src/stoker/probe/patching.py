@@ -37,7 +37,7 @@ class Patches:
 
     def when_imported(self, name: str, install: Callable[[Any], object]) -> None:
         self._waiting.setdefault(name, []).append(install)
-        if name in sys.modules:
+        if sys.modules.get(name) is not None:  # None is how a script blocks an import
             self._install(name, sys.modules[name])
 
     def _install(self, name: str, module: ModuleType) -> None:

@@ -35,7 +35,9 @@ class Divergence:
         """Raises on every rank if the loss or the weights of any are not finite. Every rank must call it."""
         run = self._run
         if not self.seen(wait=True):
-            weights = [(name, each) for name, each in run.model.named_parameters() if each.requires_grad]
+            weights: list[tuple[str, torch.Tensor]] = [
+                (name, each) for name, each in run.model.named_parameters() if each.requires_grad
+            ]
             weights += [pair for pair in run.model.named_buffers() if pair[0].endswith(("running_mean", "running_var"))]
             finite = torch.stack([each.detach().isfinite().all() for _, each in weights]).tolist()
             if not all(finite):

@@ -202,7 +202,7 @@ def unpack(number: int, spans: list[tuple[int, int]], descriptors: list[int]) ->
 def _library_settings() -> tuple[Any, ...]:
     values = [(module, name, getattr(sys.modules[module], name)) for module, name in _SETTINGS if module in sys.modules]
     filters = [each for each in warnings.filters if each[0] == "ignore" and each[2].__module__ == "builtins"]
-    return values, filters, str(sys.modules["torch"].get_default_dtype()) if "torch" in sys.modules else None
+    return values, filters, str(sys.modules["torch"].get_default_dtype()) if sys.modules.get("torch") else None
 
 
 def _apply(values: list[tuple[str, str, Any]], filters: list[Any], dtype: str | None) -> None:
