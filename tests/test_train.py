@@ -167,8 +167,8 @@ def test_weights_that_cannot_be_fetched(train, pets, monkeypatch, tmp_path):
 
 
 def test_slow_data_is_the_first_finding(train, pets, monkeypatch):
-    read_file = os.read
-    monkeypatch.setattr(os, "read", lambda *args: time.sleep(0.01) or read_file(*args))
+    open_image = Image.open
+    monkeypatch.setattr(Image, "open", lambda *args, **options: time.sleep(0.01) or open_image(*args, **options))
     printed = train(pets, "--model", "linear", "--epochs", 10, "--workers", 0)
     assert "waits for input" in printed
     report = read_json("run/report.json")
