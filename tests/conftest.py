@@ -6,7 +6,6 @@ import sys
 import pytest
 import support
 from hypothesis import HealthCheck, settings
-from playwright.sync_api import sync_playwright
 
 from stoker.cli import main
 
@@ -80,6 +79,8 @@ def pets(tmp_path):
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright
+
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not chromium:
         pytest.skip("needs Chromium on the PATH")

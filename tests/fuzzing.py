@@ -183,22 +183,24 @@ def protobuf(folder):
     return run
 
 
-def framing(folder):
-    """TFRecord, RecordIO in one part and several, MXNet, lines, and compression around them."""
-    records, image = b"".join(map(as_tfrecord, examples())), encoded(noise(4, 4, 3), "PNG")
+def tfrecord(folder):
+    """With compression around it, and lines of JSON, which share its reader."""
+    records = b"".join(map(as_tfrecord, examples()))
+    files = {"a.tfrecord": records, "b.tfrecord.gz": gzip.compress(records)}
+    files["c.jsonl"] = b'{"a": [1, 2.5], "b": {"c": "text"}, "label": 1}\n' * 3
+    return opening(folder, files, max_record_bytes=1 << 20)
+
+
+def recordio(folder):
+    """In one part and several, and MXNet's."""
     parts = b"".join(struct.pack("<II", 0xCED7230A, flag << 29 | 4) + b"part" for flag in (1, 2, 3))
-    files = {
-        "a.tfrecord": records,
-        "b.tfrecord.gz": gzip.compress(records),
-        "c.recordio": b"".join(map(as_recordio, examples())) + parts,
-        "d.rec": as_recordio(struct.pack("<IfQQ", 0, 1, 0, 0) + image) * 3,
-        "e.jsonl": b'{"a": [1, 2.5], "b": {"c": "text"}, "label": 1}\n' * 3,
-    }
+    files = {"a.recordio": b"".join(map(as_recordio, examples())) + parts}
+    files["b.rec"] = as_recordio(struct.pack("<IfQQ", 0, 1, 0, 0) + encoded(noise(4, 4, 3), "PNG")) * 3
     return opening(folder, files, max_record_bytes=1 << 20)
 
 
 def tar(folder):
-    """WebDataset's headers and members, and zip files."""
+    """WebDataset's headers and members."""
     members = {"png": encoded(noise(4, 4, 3), "PNG"), "cls": b"1", "json.gz": gzip.compress(b'{"a": 1}')}
     members |= {"npy": written(lambda file: np.save(file, np.eye(2))), "msgpack": msgpack.packb({"a": [1]})}
 
@@ -210,100 +212,122 @@ def tar(folder):
                     archive.addfile(member, io.BytesIO(content))
         return file.getvalue()
 
-    with zipfile.ZipFile(zipped := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name in ("x/cat/1.png", "x/dog/2.png"):
-            archive.writestr(name, members["png"])
-
     def run(rng):
-        format, kind = rng.choice([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]), rng.randrange(3)
-        data = bytearray(packed(format, lambda each: damaged(each, rng) if kind and rng.random() < 0.2 else each))
-        for at in range(0, len(data), 512) if not kind else ():
+        format, in_members = rng.choice([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]), rng.randrange(2)
+        data = bytearray(packed(format, lambda each: damaged(each, rng) if in_members and rng.random() < 0.2 else each))
+        for at in range(0, len(data), 512) if not in_members else ():
             if data[at + 257 : at + 262] == b"ustar" and rng.random() < 0.2:  # with a checksum to match
                 header = bytearray(damaged(data[at : at + 512], rng, head=160).ljust(512, b"\0")[:512])
                 header[148:156] = b"%06o\0 " % (sum(header[:148]) + sum(header[156:]) + 256)
                 data[at : at + 512] = header
-        path = folder / ("data.zip" if kind == 2 else "data.tar")
-        path.write_bytes(damaged(zipped.getvalue(), rng) if kind == 2 else data)
+        (path := folder / "data.tar").write_bytes(data)
         read_all(stoker.open(path, max_record_bytes=1 << 20))
 
     return run
 
 
-def arrays(folder):
-    """IDX, CIFAR's two forms, and .npz."""
-    idx, rows = b"\0\0\x08\3" + struct.pack(">3I", 2, 3, 3) + bytes(18), noise(1, 3072)
-    files = {"train-images-idx3-ubyte": idx, "t10k-images-idx3-ubyte.gz": gzip.compress(idx)}
-    files |= {f"data_batch_{n}": pickle.dumps({b"labels": [1], b"data": rows}, n) for n in (2, 4, 5)}
-    files["data_batch_1.bin"] = b"\1" + rows.tobytes()
-    for save in (np.savez, np.savez_compressed):
-        files[f"{save.__name__}.npz"] = written(
-            lambda f, save=save: save(f, x=noise(2, 3, 3), y=[0, 1], classes=["a", "b"])
-        )
-    return opening(folder, files)
+def zips(folder):
+    with zipfile.ZipFile(zipped := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in ("x/cat/1.png", "x/dog/2.png"):
+            archive.writestr(name, encoded(noise(4, 4, 3), "PNG"))
+    return opening(folder, {"data.zip": zipped.getvalue()})
 
 
-def text(folder):
-    """Manifests, param.json and settings."""
+def idx(folder):
+    content = b"\0\0\x08\3" + struct.pack(">3I", 2, 3, 3) + bytes(18)
+    return opening(folder, {"train-images-idx3-ubyte": content, "t10k-images-idx3-ubyte.gz": gzip.compress(content)})
+
+
+def cifar(folder):
+    rows = noise(1, 3072)
+    files = {f"data_batch_{n}": pickle.dumps({b"labels": [1], b"data": rows}, n) for n in (2, 4, 5)}
+    return opening(folder, files | {"data_batch_1.bin": b"\1" + rows.tobytes()})
+
+
+def npz(folder):
+    arrays = {"x": noise(2, 3, 3), "y": [0, 1], "classes": ["a", "b"]}
+    files = {"a.npz": written(lambda file: np.savez(file, **arrays))}
+    return opening(folder, files | {"b.npz": written(lambda file: np.savez_compressed(file, **arrays))})
+
+
+def one_image(folder):
+    (folder / "data" / "cat").mkdir(parents=True)
+    (folder / "data" / "cat" / "a.png").write_bytes(encoded(noise(4, 4, 3), "PNG"))
+
+
+def manifest(folder):
+    one_image(folder)
+    table = 'Title\nimage;label;split\ndata/cat/a.png;cat;train\n"data\\cat\\a.png";2;val\n'
+    line = json.dumps({"source-ref": "data/cat/a.png", "label": 1}).encode() + b"\n"
+    return opening(folder, {"a.csv": table.encode(), "b.csv": table.encode("utf-16"), "c.manifest": line * 3})
+
+
+def settings(folder):
+    """Those of `stoker train`, and param.json."""
     from typer.main import get_command
 
     from stoker.cli import app
     from stoker.cli.stated import as_options, read_config
 
-    (folder / "data" / "cat").mkdir(parents=True)
-    (folder / "data" / "cat" / "a.png").write_bytes(encoded(noise(4, 4, 3), "PNG"))
-    table = 'Title\nimage;label;split\ndata/cat/a.png;cat;train\n"data\\cat\\a.png";2;val\n'
-    line = json.dumps({"source-ref": "data/cat/a.png", "label": 1}).encode() + b"\n"
-    manifests = opening(folder, {"a.csv": table.encode(), "b.csv": table.encode("utf-16"), "c.manifest": line * 3})
-    settings = [
+    one_image(folder)
+    files = [
         b'{"epochs": 2, "lr": "0.1", "data": ["a"], "dtype": {"a": "b"}}',
         b'sync = "half"\nkeep_best = true\nclip = 1',
     ]
     context = get_command(app).commands["train"].make_context("train", [])
 
     def run(rng):
-        if (kind := rng.randrange(6)) == 0:
-            (folder / "data" / "param.json").write_bytes(damaged(b'{"num_classes": 8}', rng))
-            stoker.open(folder / "data")
-        elif kind == 1:
-            (folder / "settings").write_bytes(damaged(rng.choice(settings), rng))
+        if rng.randrange(3):
+            (folder / "settings").write_bytes(damaged(rng.choice(files), rng))
             as_options(read_config(folder / "settings"), "settings", context)
         else:
-            manifests(rng)
+            (folder / "data" / "param.json").write_bytes(damaged(b'{"num_classes": 8}', rng))
+            stoker.open(folder / "data")
 
     return run
 
 
-def stored(folder):
-    """What Stoker wrote itself: run records, loader states, and packed data's description and indexes."""
-    from stoker.report.files import report
-
+def with_stored(folder, patterns, read):
+    """A target that damages one of the files that Stoker wrote itself."""
     shutil.copytree(ROOT / "tests" / "stored" / "v1", folder, dirs_exist_ok=True)
-    victims = [*folder.glob("run/record/*"), *folder.glob("tfrecord/*.index"), folder / "tfrecord" / "stoker.json"]
-    victims += [folder / "loader.json"]
-    loader = stoker.Loader(stoker.source(range(20)).shuffle().batch(4), workers=0)
+    victims = sorted(path for pattern in patterns for path in folder.glob(pattern))
 
     def run(rng):
         sound = (path := rng.choice(victims)).read_bytes()
         path.write_bytes(damaged(sound, rng, head=len(sound)))
         try:
-            if path.parent.name == "record":
-                report(folder / "run", io.StringIO())
-            elif path.parent.name == "tfrecord":
-                read_all(stoker.open(path.parent).split(0.5)[0])
-            else:
-                try:
-                    state = json.loads(path.read_bytes())
-                except ValueError:
-                    return
-                loader.load_state_dict(state)
-                list(loader)
+            read(path)
         finally:
             path.write_bytes(sound)
 
     return run
 
 
-TARGETS = {each.__name__: each for each in (jpeg, seek_notes, protobuf, framing, tar, arrays, text, stored)}
+def run_record(folder):
+    from stoker.report.files import report
+
+    return with_stored(folder, ["run/record/*"], lambda _: report(folder / "run", io.StringIO()))
+
+
+def stored(folder):
+    """Loader states, and packed data's description and indexes."""
+    loader = stoker.Loader(stoker.source(range(20)).shuffle().batch(4), workers=0)
+
+    def read(path):
+        if path.parent.name == "tfrecord":
+            return read_all(stoker.open(path.parent).split(0.5)[0])
+        try:
+            state = json.loads(path.read_bytes())
+        except ValueError:
+            return None
+        loader.load_state_dict(state)
+        return list(loader)
+
+    return with_stored(folder, ["tfrecord/*.index", "tfrecord/stoker.json", "loader.json"], read)
+
+
+PARSERS = jpeg, seek_notes, protobuf, tfrecord, recordio, tar, zips, idx, cifar, npz, manifest, settings
+TARGETS = {each.__name__: each for each in (*PARSERS, run_record, stored)}
 
 
 def survives(run, seed):

@@ -1,6 +1,6 @@
 """Score the profiler: does its first finding name the cause, the line and the saving?
 
-    python benchmarks/exam/run.py [--rounds N] [--keep FOLDER] [NAME ...]
+    python benchmarks/exam/run.py [--gpu] [--rounds N] [--keep FOLDER] [NAME ...]
 
 The measured saving is the slow script's wall time less its fixed twin's, both without a profiler.
 """
@@ -50,8 +50,7 @@ def measured_saving(script, case, folder, rounds):
     return statistics.median(slow - fixed for slow, fixed in times)
 
 
-def score(name, case, folder, rounds):
-    script = HERE / "slow" / f"{name}.py"
+def score(script, case, folder, rounds):
     saving = measured_saving(script, case, folder, rounds)
     first = next(iter(profile(script, case, folder)), {"name": "none", "locations": [], "saving_s": 0})
     at_fault = [any(text.strip() in place["source"] for text in case["lines"]) for place in first["locations"]]
@@ -76,8 +75,10 @@ def main():
     parser.add_argument("names", nargs="*", help="the scripts to run; default: all")
     parser.add_argument("--rounds", type=int, default=3, help="pairs of runs that measure each saving")
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the run folders")
+    parser.add_argument("--gpu", action="store_true", help="take the scripts that need a GPU")
     options = parser.parse_args()
-    cases = tomllib.loads((HERE / "cases.toml").read_text())
+    home = HERE / "gpu" if options.gpu else HERE
+    cases = tomllib.loads((home / "cases.toml").read_text())
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).absolute()
         folder.mkdir(exist_ok=True)
@@ -86,13 +87,13 @@ def main():
         )
         scores = {}
         for name in (name for name in cases if name in (options.names or cases)):
-            result = scores[name] = score(name, cases[name], folder, options.rounds)
+            result = scores[name] = score(home / "slow" / f"{name}.py", cases[name], folder, options.rounds)
             marks = " | ".join("yes" if result[key] else "NO" for key in ("cause", "line", "any line"))
             print(f"| {name} | {result['row']} | {marks} |", flush=True)
         print()
         summarise("All slow scripts", list(scores.values()))
         summarise("Written after the rules", [each for name, each in scores.items() if cases[name].get("held_out")])
-        for script in sorted(HERE.glob("healthy/*.py")):
+        for script in sorted(home.glob("healthy/*.py")):
             if script.stem in (options.names or [script.stem]):
                 findings = [finding["name"] for finding in profile(script, {}, folder)]
                 print(f"Healthy {script.stem}: {', '.join(findings) or 'no findings'}", flush=True)
