@@ -2,16 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all bench
+.PHONY: demo test lint quick-tests test-all bench
+
+# Packages are installed without bytecode, which halves the time. Python writes it for the modules that are used.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/installed-train
 	$(BIN)/stoker train digits
 
 test: $(VENV)/installed-dev
+	$(MAKE) --jobs 2 lint quick-tests
+
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+quick-tests: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow"
 
 test-all: test
@@ -23,6 +31,5 @@ bench: $(VENV)/installed-bench
 
 $(VENV)/installed-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable ".[$*]"
-	$(BIN)/python -m compileall -q src
+	$(BIN)/pip install --no-compile --editable ".[$*]"
 	touch $@

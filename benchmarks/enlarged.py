@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import small
 from photos import batches_of
 from small import MEAN, STD, images_in
 
@@ -60,21 +61,7 @@ def tfdata(folder, workers):
 
 def dali(folder, workers):
     """DALI on the CPU"""
-    from nvidia.dali import fn, pipeline_def, types
-
-    images, rng = images_in(folder), np.random.default_rng(0)
-
-    @pipeline_def(batch_size=BATCH, num_threads=workers, device_id=None)
-    def pipeline():
-        batch = fn.external_source(lambda: images[rng.integers(len(images), size=BATCH)], layout="HWC")
-        corner = fn.random.uniform(values=list(range(-4, 5)), shape=[2], dtype=types.INT32)
-        batch = fn.slice(batch, start=corner, shape=[32, 32], out_of_bounds_policy="pad", axis_names="HW")
-        batch = fn.resize(batch, size=SHAPE[1:], interp_type=types.INTERP_LINEAR)
-        return fn.crop_mirror_normalize(batch, mean=255 * MEAN, std=255 * STD, mirror=fn.random.coin_flip())
-
-    running = pipeline()
-    while True:
-        yield running.run()[0]
+    return small.dali(folder, workers, BATCH, SHAPE[1:])
 
 
 def grain_opencv(folder, workers):

@@ -63,17 +63,18 @@ def tfdata(folder, workers):
     return iter(data.prefetch(tf.data.AUTOTUNE))
 
 
-def dali(folder, workers):
+def dali(folder, workers, count=BATCH, resize=None):
     """DALI on the CPU"""
     from nvidia.dali import fn, pipeline_def, types
 
     images, rng = images_in(folder), np.random.default_rng(0)
 
-    @pipeline_def(batch_size=BATCH, num_threads=workers, device_id=None)
+    @pipeline_def(batch_size=count, num_threads=workers, device_id=None)
     def pipeline():
-        batch = fn.external_source(lambda: images[rng.integers(len(images), size=BATCH)], layout="HWC")
+        batch = fn.external_source(lambda: images[rng.integers(len(images), size=count)], layout="HWC")
         corner = fn.random.uniform(values=list(range(-4, 5)), shape=[2], dtype=types.INT32)
         batch = fn.slice(batch, start=corner, shape=[32, 32], out_of_bounds_policy="pad", axis_names="HW")
+        batch = fn.resize(batch, size=resize, interp_type=types.INTERP_LINEAR) if resize else batch
         return fn.crop_mirror_normalize(batch, mean=255 * MEAN, std=255 * STD, mirror=fn.random.coin_flip())
 
     running = pipeline()

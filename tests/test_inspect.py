@@ -101,3 +101,21 @@ def test_names_that_the_terminal_cannot_show(tmp_path):
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": "ascii"}
     done = python("-m", "stoker", "inspect", tmp_path, env=os.environ | ascii_only)
     assert (done.returncode, done.stdout[:21]) == (0, "6 images in 2 classes"), done.stderr
+
+
+def test_files_that_are_passed_over_are_named(command, pets):
+    (pets / "bird").mkdir()
+    for name in ("bird/all.zip", "cat/0.txt", "dog/0.TXT", "cat/.DS_Store"):
+        (pets / name).write_text("no image")
+    shutil.copy(pets / "cat/0.png", pets / "cat/misnamed")
+    assert json.loads(command("inspect", pets, "--json"))["passed_over"] == {
+        ".txt": {"count": 2, "example": str(pets / "cat/0.txt")},
+        ".zip": {"count": 1, "example": str(pets / "bird/all.zip")},
+    }
+    assert "Passed over: 3 files" in command("inspect", pets)
+
+
+def test_every_row_of_a_manifest_counts(command, pets):
+    (pets / "list.csv").write_text("image,label\ncat/0.png,cat\ngone.png,dog\ngone.png,dog\n")
+    [train] = json.loads(command("inspect", pets / "list.csv", "--json"))["splits"].values()
+    assert (train["samples"], train["readable"], len(train["unreadable"])) == (3, 1, 1)

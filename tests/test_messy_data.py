@@ -1,14 +1,19 @@
 """Data as people really keep it gives what clean data gives."""
 
+import io
 import os
 import shutil
+import tarfile
 import unicodedata
 import zipfile
 
+import numpy as np
 import pytest
-from support import class_folders, plain
+from support import class_folders, encoded, epoch, noise, plain
 
 import stoker
+from stoker.formats.example import as_example
+from stoker.formats.framing import as_tfrecord
 from stoker.storage.cache import cache_folder
 
 
@@ -206,3 +211,28 @@ def test_a_manifest_as_it_is_saved(root, saved):
     (root / "saved.csv").write_bytes(saved)
     clean, other = (stoker.open(root / name) for name in ("clean.csv", "saved.csv"))
     assert (other.classes, plain(list(other))) == (["café", "dog"], plain(list(clean)))
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [("image,label\r\n", "'image' names no image"), ("Label;Img\ncat;0a1b\n", "its extension"), ("", "is empty")],
+)
+def test_a_manifest_without_images_says_so(tmp_path, saved, words):
+    (tmp_path / "labels.csv").write_text(saved)
+    with pytest.raises(stoker.StokerError, match=f"labels.csv.*{words}"):
+        stoker.open(tmp_path / "labels.csv")
+
+
+@pytest.mark.parametrize("size", [1, 4, 30])
+@pytest.mark.parametrize("name", ["data.tar", "data.tfrecord"])
+def test_a_record_without_an_image_is_bad_whatever_its_neighbours(tmp_path, name, size):
+    image, labels = encoded(noise(4, 4, 3)), range(30)
+    with tarfile.open(tmp_path / "data.tar", "w") as archive:
+        for n in labels:
+            for suffix, content in [("cls", b"%d" % n), *[("png", image)] * (n < 21)]:
+                (member := tarfile.TarInfo(f"{n}.{suffix}")).size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+    fields = ({"label": np.array([n])} | ({"image": [image]} if n < 21 else {}) for n in labels)
+    (tmp_path / "data.tfrecord").write_bytes(b"".join(as_tfrecord(as_example(each)) for each in fields))
+    batches = epoch(stoker.open(tmp_path / name).batch(size), on_error="skip", workers=0)
+    assert {int(label) for batch in batches for label in batch["label"]} == set(range(21))

@@ -237,6 +237,7 @@ def test_mistakes_are_named():
         (lambda: trainer(network()).fit(data, resume=True), "out="),
         (lambda: trainer(network()).fit([torch.ones(3)]), "unpack="),
         (lambda: trainer(network()).fit(stoker.source(range(3))), r"batch\(n\)"),
+        (lambda: trainer(network()).fit(TensorDataset(*points(8))), "Use a DataLoader"),
         (lambda: trainer(network(), loss=nn.CrossEntropyLoss(reduction="none")).fit(data), r"shape \(4,\)"),
         (lambda: trainer(network(), callbacks=[EarlyStopping()]).fit(data), "no validation data"),
         (lambda: trainer(network(), callbacks=[EarlyStopping(1, "x_loss")]).fit(data), "train_accuracy"),

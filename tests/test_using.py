@@ -78,16 +78,23 @@ def test_numeric_records(command, train, tmp_path):
 @pytest.mark.parametrize(
     "content",
     [
-        b'{"data": "pets", "Batch-Size": 4, "epochs": 9, "keep_best": "False", "lr": "0.5", "model": "linear"}',
-        codecs.BOM_UTF8 + b'data = ["pets"]\r\nbatch_size = 4.0\r\nlearning-rate = 5e-1\r\nmodel = "linear"\r\n',
+        b'{"data": "pets", "Batch-Size": 4, "epochs": 9, "keep_best": "True", "lr": "0.5", "model": "linear"}',
+        codecs.BOM_UTF8
+        + b'data = ["pets"]\r\nbatch_size = 4.0\r\nlearning-rate = 5e-1\r\ncompile = "False"\r\nmodel = "linear"\r\n',
         '{"data": ["pets"], "batchsize": 4, "lr": 0.5, "model": "linear", "clip": null}'.encode("utf-16"),
     ],
 )
 def test_a_config_file_gives_settings_and_flags_win(command, pets, content):
     Path("settings").write_bytes(content)
-    command("train", "--config", "settings", "--epochs", 1, "--out", "run")
+    command("train", "--config", "settings", "--epochs", 1, "--no-keep-best", "--out", "run")
     settings = read_json("run/metrics.json")["settings"]
-    assert [settings[name] for name in ("batch_size", "epochs", "lr", "keep_best")] == [4, 1, 0.5, False]
+    assert [settings[name] for name in ("batch_size", "epochs", "lr", "keep_best", "compile")] == [
+        4,
+        1,
+        0.5,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -102,6 +109,7 @@ def test_a_config_file_gives_settings_and_flags_win(command, pets, content):
         ('compile = "perhaps"', "perhaps"),
         ("epoch = 1\nepochs = 2", "twice"),
         ('{"lr": 1, "lr": 2}', "twice"),
+        ('dimension = "x"', "a whole number"),
         ("lr: 3", "neither JSON nor TOML"),
         ('data = "C:\\pets"', "backslashes"),
     ],
@@ -111,3 +119,8 @@ def test_a_bad_config_file_is_named(command, content, says):
     [message] = command("train", "digits", "--config", "settings.toml", status=1).splitlines()
     assert "settings.toml" in message
     assert says in message
+
+
+@pytest.mark.parametrize("flag", ["--clip=nan", "--weight-decay=inf", "--checkpoint-every=nan"])
+def test_a_number_must_be_finite(command, flag):
+    assert f"{flag.replace('=', ' is ')}. Give a finite" in command("train", "digits", flag, status=1)

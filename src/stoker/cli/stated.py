@@ -82,6 +82,8 @@ def as_options(values: Mapping[str, Any], origin: str, context: Any, in_job: boo
         elif key == "channel" and in_job:
             found |= {} if value in (None, "", "None") else {"channel": str(value)}
         elif key == "dimension":  # of `data`, in the records of SageMaker's pipe-mode example
+            if not str(value).strip().isdecimal():
+                raise UsageError(f"{origin} has {name} = {value!r:.80}, and needs a whole number.")
             implied = {"dtype": ["data=float64"], "classes": 2}
         elif key not in options:
             close = difflib.get_close_matches(key, [*options, *_ALIASES], 1)

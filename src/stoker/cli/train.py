@@ -1,6 +1,7 @@
 """`stoker train`."""
 
 import json
+import math
 import os
 import sys
 import time
@@ -142,13 +143,11 @@ def train(
     patience: Annotated[
         int | None, Option(min=1, help="Stop after this many epochs without a lower validation loss.")
     ] = None,
-    keep_best: Annotated[
-        bool, Option("--keep-best", help="End with the weights of the lowest validation loss.")
-    ] = False,
+    keep_best: Annotated[bool, Option(help="End with the weights of the lowest validation loss.")] = False,
     precision: Annotated[Precision, Option(help="bf16 and fp16 are mixed precision.")] = Precision.fp32,
     accumulate: Annotated[int, Option(min=1, help="The batches in one update.")] = 1,
     clip: Annotated[float | None, Option(metavar="NORM", help="The largest norm of the gradients.")] = None,
-    compile: Annotated[bool, Option("--compile", help="Run the model through torch.compile.")] = False,
+    compile: Annotated[bool, Option(help="Run the model through torch.compile.")] = False,
     devices: Annotated[int | None, Option(min=1, help="Ranks to start on this machine, one for each GPU.")] = None,
     sync: Annotated[Sync, Option(help="How ranks exchange what they learn.")] = Sync.plain,
     sparsity: Annotated[
@@ -195,6 +194,9 @@ def _settings(options: dict[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {
         name: value.value if isinstance(value, StrEnum) else value for name, value in options.items()
     }
+    for option, value in settings.items():
+        if isinstance(value, float) and (math.isnan(value) or (math.isinf(value) and option != "checkpoint_every")):
+            raise UsageError(f"--{option.replace('_', '-')} is {value}. Give a finite number.")
     model, name = settings.get("model"), settings.pop("pretrained_name", None)
     if name and model and model.split("/")[-1].split(".")[0] != name.split("/")[-1].split(".")[0]:
         raise UsageError(f"--pretrained {name} names another model than --model {model}. Drop one.")

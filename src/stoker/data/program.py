@@ -55,11 +55,10 @@ class Program:
         if source not in self._piece_sizes:
             arrays = [column for column in columns.values() if isinstance(column, np.ndarray)]
             by_bytes = _PIECE_BYTES * len(source) // max(1, sum(array.nbytes for array in arrays))
-            if not self._cached and len(arrays) == len(columns):
-                size = min([by_bytes, *(stage.piece_size(columns) or 0 for stage in self._stages)])
-            else:  # fields that must be read gain by longer pieces only if operators read them
-                size = min([by_bytes, min((stage.piece_size(columns) or 0 for stage in self._stages), default=0)])
-                size = min(size, _MOST_READ_SAMPLES)
+            size = min([by_bytes, *(stage.piece_size(columns) or 0 for stage in self._stages)])
+            if self._cached or len(arrays) < len(columns):
+                # Fields that must be read gain by longer pieces only if operators read them.
+                size = min(size, _MOST_READ_SAMPLES) if self._stages else 0
             self._piece_sizes[source] = max(_PIECE_SAMPLES, size)
         return self._piece_sizes[source]
 

@@ -57,5 +57,5 @@ class EncodedList(EncodedImages):
 
     def encoded(self, index: int) -> bytes:
         if not isinstance(image := self._images[index], bytes):
-            raise DataError("it has no encoded image, though its neighbours do. Write it again.")
+            raise DataError("it has no encoded image, though other records do. Write it again.")
         return image

@@ -57,6 +57,10 @@ def problems_of(result: dict[str, Any]) -> Iterator[Problem]:
     if torn := [group for group in every if len({each["class"] for each in group} - {None}) > 1]:
         title = f"Equal samples have different labels, in {_count(len(torn), 'group')}."
         yield Problem(title, "Decide on one label for each.", [_group(group, classes=True) for group in torn])
+    if kinds := list(result["passed_over"].values()):
+        title = f"Passed over: {_count(sum(kind['count'] for kind in kinds), 'file')} of no image format."
+        examples = [kind["example"] + f" and {kind['count'] - 1:,} like it" * (kind["count"] > 1) for kind in kinds]
+        yield Problem(title, "Unpack or convert any that hold samples.", examples)
     for name, split in splits.items():
         counts = split["class_counts"]
         if absent := [label for label, count in counts.items() if not count]:

@@ -45,7 +45,8 @@ def print_summary(report: dict[str, Any], folder: Path, to: TextIO) -> None:
     add(report["verdict"], bold=True)
     phases = sorted(report["phases"].items(), key=lambda item: -item[1])
     shares = [f"{name} {spent / wall_s:.0%}" for name, spent in phases if spent >= _LEAST_PHASE_SHARE * wall_s]
-    steps = f"{report['steps']:,} steps of {seconds(report['step_s']['p50'])}; " if report["steps"] else ""
+    count = report["steps"]
+    steps = f"{count:,} step{'s' * (count != 1)} of {seconds(report['step_s']['p50'])}; " if count else ""
     status = "" if report["status"] == "finished" else f" ({report['status']})"
     add(f"{steps}{', '.join(shares)}{status}")
     for number, finding in enumerate(report["findings"][:_MOST_FINDINGS], 1):

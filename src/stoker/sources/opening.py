@@ -25,7 +25,7 @@ from stoker.sources.records.finding import Options
 from stoker.sources.records.index import SUFFIX as INDEX_SUFFIX
 from stoker.sources.records.parsing import decoding_of, schema_of
 from stoker.sources.records.shard import Shard
-from stoker.storage.files import entries, printable
+from stoker.storage.files import entries, printable, version_of
 from stoker.storage.remote import Remote
 
 Location = str | os.PathLike[str]
@@ -259,6 +259,8 @@ def _why_not(path: Path, format: str | None) -> str:
     expected = "class folders of images, a folder of images, CIFAR batches, IDX files, an .npz, a manifest or records"
     if format:
         return f"{printable(path)} does not hold data in the format {format!r}. Check the path, or leave format out."
+    if path.is_file() and not version_of(path)[0]:
+        return f"The file {printable(path)} is empty. Fetch or write it again."
     if not path.is_dir():
         archive = path.name.lower().endswith((".tar", ".tgz", ".tar.gz", ".7z", ".rar"))
         remedy = "Unpack it and open the folder." if archive else f"Stoker reads {expected}."

@@ -64,30 +64,30 @@ class SeekIndex:
                 raise StorageError("less than 1 GiB is free there")
             file = Descriptor(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666))
             with file.exclusive(self.path):
-                self._append(file.number, records)
+                self._append(file, records)
         except OSError as error:
             if not self.problem:
                 self.problem = error.strerror or str(error)
                 logging.getLogger("stoker").info("The seek index %s takes no more: %s.", self.path, self.problem)
 
-    def _append(self, file: int, records: list[tuple[list[int], Bytes]]) -> None:
-        [count] = _COUNT.unpack(os.pread(file, _COUNT.size, 0).ljust(_COUNT.size, b"\0"))
+    def _append(self, file: Descriptor, records: list[tuple[list[int], Bytes]]) -> None:
+        [count] = _COUNT.unpack(file.read(_COUNT.size, 0).ljust(_COUNT.size, b"\0"))
         if not 0 <= count < self._slots:  # at least half of it is for images that have since changed
             count = 0
-            os.ftruncate(file, 0)
-        end = max(os.fstat(file).st_size, self._table_end)
+            os.ftruncate(file.number, 0)
+        end = max(os.fstat(file.number).st_size, self._table_end)
         for (key, rest), notes in records:
             home = _COUNT.size + (key & self._slots - 1) * ENTRY_BYTES
-            window = os.pread(file, WINDOW * ENTRY_BYTES, home).ljust(WINDOW * ENTRY_BYTES, b"\0")
+            window = file.read(WINDOW * ENTRY_BYTES, home).ljust(WINDOW * ENTRY_BYTES, b"\0")
             entries = list(_ENTRY.iter_unpack(window))
             slot = next((n for n, (other, _) in enumerate(entries) if other in (key, 0)), 0)
             record = notes.tobytes() + struct.pack(">q", seal(notes, rest))
             other, where = entries[slot]
             # Another rank may have been first, or the data may hold the image twice.
-            if len(notes) >> SIZE_BITS or (other == key and os.pread(file, len(record), where >> SIZE_BITS) == record):
+            if len(notes) >> SIZE_BITS or (other == key and file.read(len(record), where >> SIZE_BITS) == record):
                 continue
-            if os.pwrite(file, record, end) != len(record):
+            if not file.write(record, end):
                 raise StorageError("the disk is full")
-            os.pwrite(file, _ENTRY.pack(key, end << SIZE_BITS | len(notes)), home + slot * ENTRY_BYTES)
+            file.write(_ENTRY.pack(key, end << SIZE_BITS | len(notes)), home + slot * ENTRY_BYTES)
             count, end = count + 1, end + len(record)
-        os.pwrite(file, _COUNT.pack(count), 0)
+        file.write(_COUNT.pack(count), 0)

@@ -3,6 +3,7 @@
 import os
 from array import array
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from stoker.data.dataset import Dataset
 from stoker.data.loader import Loader, without_limit_on_skipping
 from stoker.errors import DataError
 from stoker.sources.collection import Collection
+from stoker.sources.folder_layout import is_image, is_image_file
 from stoker.sources.opening import open_split, splits_of
 from stoker.storage.file_list import FileList
+from stoker.storage.files import printable, walk
 from stoker.tools.examine import Examine, Note
 from stoker.tools.progress import progress
 
@@ -31,7 +34,8 @@ class _Split:
         self._channels, self._has_colour = Counter[int](), False
         loader = Loader(data.map(Examine()).batch(_AT_ONCE, collate=list), world_size=1, pad=False, on_error="skip")
         self._unreadable, self._cut_short = without_limit_on_skipping(loader), None
-        with loader, progress(title, None if data._recipe.is_stream else len(data)) as advance:
+        self._count = None if data._recipe.is_stream else len(data)
+        with loader, progress(title, self._count) as advance:
             try:
                 for batch in loader:
                     for sample in batch:
@@ -61,7 +65,7 @@ class _Split:
         counts = Counter(self.labels)
         labels = sorted({*range(len(self.classes or ())), *counts} - {_NO_LABEL})
         return {
-            "samples": len(self.labels) + len(self._unreadable),
+            "samples": self._count or len(self.labels) + len(self._unreadable),
             "readable": len(self.labels),
             "class_counts": {self.class_of(label): counts[label] for label in labels},
             "fields": {field: dict(kinds.most_common(_MOST_KINDS)) for field, kinds in self._fields.items()},
@@ -106,6 +110,7 @@ def inspect(found: list[Collection]) -> dict[str, Any]:
         "layout": ", ".join(dict.fromkeys(filter(None, _layouts(found, list(opened.values()))))),
         "classes": next((split.classes for split in splits.values() if split.classes), None),
         "splits": {name: split.summary() for name, split in splits.items()},
+        "passed_over": _passed_over(found),
         "duplicates": [group for group in within if len(group) > 1],
         "leaks": [group for group in groups if group[0]["split"] == "train" != group[-1]["split"]],
     }
@@ -115,6 +120,18 @@ def _layouts(found: list[Collection], opened: list[Dataset]) -> list[str]:
     sources = (getattr(source, "items", source) for data in opened for source, _ in data._recipe.paths())
     framings = [shard.framing for source in sources for shard in getattr(source, "shards", ())]
     return [*(collection.layout for collection in found), *framings]
+
+
+def _passed_over(found: list[Collection]) -> dict[str, dict[str, Any]]:
+    """By extension, the files in local folders of images that are not taken for images."""
+    kinds: dict[str, dict[str, Any]] = {}
+    for top in (each.location for each in found if each.layout in ("folder", "images")):
+        for folder, names in walk(Path(top)) if os.path.isdir(top) else ():
+            for path in (Path(folder, name) for name in names if not is_image(name) and name != "param.json"):
+                if not is_image_file(path):
+                    kind = kinds.setdefault(printable(path.suffix.lower()), {"count": 0, "example": printable(path)})
+                    kind["count"] += 1
+    return dict(sorted(kinds.items(), key=lambda item: -item[1]["count"])[:_MOST_KINDS])
 
 
 def _equal_samples(splits: dict[str, _Split]) -> list[list[dict[str, Any]]]:

@@ -41,6 +41,8 @@ def loading(data: Any, device: torch.device, pad: bool, seed: int = 0) -> Iterat
             raise UsageError("The trainer needs batches. Call batch(n) on the data set.")
         with Loader(data, seed=seed, device=device, pad=pad) as loader:
             yield loader
+    elif isinstance(data, torch.utils.data.Dataset) and not isinstance(data, torch.utils.data.IterableDataset):
+        raise UsageError(f"The trainer needs batches, and a {type(data).__name__} holds samples. Use a DataLoader.")
     elif data is not None and not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
         raise UsageError(f"The trainer takes an iterable of batches, not a {type(data).__name__}.")
     else:

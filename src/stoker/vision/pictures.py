@@ -30,7 +30,7 @@ _KEPT_BYTES = 64 << 20  # of one thread's buffer; also the largest file that is 
 _PIECE_FILE_BYTES, _PIXEL_BYTES_AT_ONCE = 4 << 20, 4 << 20
 _MOST_FILES, _FILES_SIZED, _NAMES_COMPARED = 32, 8, 64
 _NOTHING = Form(1, 1, 1, False)
-_indexes: "weakref.WeakKeyDictionary[Source, SeekIndex | None]" = weakref.WeakKeyDictionary()
+_indexes: "weakref.WeakKeyDictionary[Source, SeekIndex]" = weakref.WeakKeyDictionary()
 
 
 class _Scratch(threading.local):
@@ -52,14 +52,14 @@ _scratch = _Scratch()
 
 def index_of(source: Source) -> SeekIndex | None:
     """It is named after the folder that the samples share, so any way of opening them finds it."""
-    if isinstance(source, Listed):
+    if isinstance(source, Listed) or not is_switched_on():
         return None
     if source not in _indexes:
         some = {*range(0, len(source), len(source) // _NAMES_COMPARED + 1), len(source) - 1}
         folders = zip(*(source.name(n).replace(os.sep, "/").split("/")[:-1] for n in some), strict=False)
         home = "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, folders))
         home = home if "://" in home else os.path.realpath(home)
-        _indexes[source] = SeekIndex(home, len(source)) if is_switched_on() else None
+        _indexes[source] = SeekIndex(home, len(source))
     return _indexes[source]
 
 

@@ -169,10 +169,10 @@ class _Parsing:
                 piece.clock.lap("parse", len(piece))
                 return
         table = self._operator.table_of(records, place)
-        self._layout = example.Layout.of(table)
+        self._layout = None if self._operator.image_field else example.Layout.of(table)
         for i, error in table.errors.items():
             piece.fail(i, "parsing", error)
-        columns, rows = self._as_images(table), np.arange(len(piece))
+        columns, rows = self._as_images(table, len(piece)), np.arange(len(piece))
         partial_fields = [n for n, c in columns.items() if isinstance(c, list) and any(each is ABSENT for each in c)]
         piece.table = {name: Rows(*c) if isinstance(c, tuple) else Rows(c, rows) for name, c in columns.items()}
         piece.samples = None if columns and not partial_fields else [{} for _ in rows]
@@ -182,11 +182,13 @@ class _Parsing:
             del piece.table[name]
         piece.clock.lap("parse", len(piece))
 
-    def _as_images(self, table: Table) -> dict[str, Any]:
+    def _as_images(self, table: Table, size: int) -> dict[str, Any]:
         columns: dict[str, Any] = dict(table.columns)
-        if (name := self._operator.image_in(table)) is None or self._operator.decoding is None:
+        name = self._operator.image_field or self._operator.image_in(table)
+        if name is None or self._operator.decoding is None:
             return columns
-        first = {"image": EncodedList(columns.pop(name), self._operator.decoding)}
+        found = columns.pop(name, None)  # a record without one is bad, also in a piece where none has one
+        first = {"image": EncodedList(found if isinstance(found, list) else [ABSENT] * size, self._operator.decoding)}
         if (label := label_among(list(columns))) is None:
             return first | columns
         if KEY not in columns:  # what else describes the image is left out, unless it was asked for
