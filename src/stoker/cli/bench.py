@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from stoker.errors import StorageError
+from stoker.host.atomic import write_text
 
 
 def bench(
@@ -36,7 +37,7 @@ def bench(
         points.append(point)
     print(f"\n{results.text_of(points)}")
     try:
-        out.write_text(results.page_of(subject, points), encoding="utf-8", errors="replace")
+        write_text(out, results.page_of(subject, points))
     except OSError as error:
         raise StorageError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
     print(f"Plot: {out}")

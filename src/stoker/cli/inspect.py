@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from stoker.cli.records import Dtypes, dtypes_of
 from stoker.errors import StorageError
+from stoker.host.atomic import write_text
 
 _PAGE = "inspect.html"
 
@@ -48,7 +49,7 @@ def inspect(
         images = next(iter(result["splits"].values()))["images"]
         page = inspection.page_of(result, images and contact_sheet(open_split(found, None), images))
         try:
-            html.write_text(page, encoding="utf-8", errors="replace")
+            write_text(html, page)
         except OSError as error:
             raise StorageError(f"Cannot write {html}: {error.strerror}. Give --html another file.") from error
         print(f"\nPage: {html}", file=sys.stderr if as_json else sys.stdout)

@@ -23,6 +23,10 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_json(target: Path, value: object) -> None:
+def write_text(target: Path, text: str) -> None:
     with replacing(target) as file:
-        file.write(json.dumps(value, indent=2).encode() + b"\n")
+        file.write(text.encode(errors="replace"))
+
+
+def write_json(target: Path, value: object) -> None:
+    write_text(target, json.dumps(value, indent=2) + "\n")

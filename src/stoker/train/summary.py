@@ -113,7 +113,8 @@ class Summary:
                     self._file.write(framed(*entry))
                 except Exception as error:
                     if type(error) not in faults:
-                        logging.getLogger("stoker").warning("The summary %r was not written: %s", entry[1], error)
+                        what = f"The summary {entry[1]!r}" if entry[1] else "A summary"
+                        logging.getLogger("stoker").warning("%s was not written: %s", what, error)
                     faults.add(type(error))
                 with self._changed:
                     self._entries.popleft()
