@@ -40,6 +40,10 @@ def real(name):
     return REAL_DATA / name
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def loader_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("stoker")]
 

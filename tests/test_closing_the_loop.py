@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import blamed, class_folders, profile, python
+from support import blamed, class_folders, profile, python, slow
 
 PHOTOS = """
     import torch
@@ -35,6 +35,7 @@ def test_the_import_is_advised_and_can_be_tried_without_an_edit(tmp_path):
     assert "input" in python("-m", "stoker", "compare", "before", "run", cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_the_profiler_follows_our_worker_processes(tmp_path):
     code = """
         import time, torch
@@ -69,7 +70,7 @@ def torchs():
 
 @pytest.mark.parametrize(
     ("subject", "limit"),
-    [("<b>photos", "decode"), ("own:ours", "map(wait)"), ("own.py:torchs", "Slow[index]")],
+    [("<b>photos", "decode"), ("own:ours", "map(wait)"), slow("own.py:torchs", "Slow[index]")],
 )
 def test_bench_names_the_limiting_stage_and_plots_the_sweep(tmp_path, subject, limit):
     class_folders(tmp_path / "<b>photos", size=(400, 400))

@@ -1,7 +1,7 @@
 """`stoker.keras.feed`, on each back end."""
 
 import pytest
-from support import run_script
+from support import run_script, slow
 
 SCRIPT = """
     import os
@@ -25,6 +25,6 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("backend", ["torch", "tensorflow"])
+@pytest.mark.parametrize("backend", [slow("torch"), "tensorflow"])
 def test_fit_evaluate_and_predict(tmp_path, backend):
     run_script(tmp_path, SCRIPT.format(backend=backend))

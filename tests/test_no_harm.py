@@ -37,6 +37,7 @@ def test_arguments_input_output_and_exit_code(tmp_path):
     assert both_ways(tmp_path, code, arguments=arguments, input="typed\n").report["exit_code"] == 7
 
 
+@pytest.mark.slow
 def test_tracebacks_through_everything_that_is_wrapped(tmp_path):
     code = """
     import traceback, torch

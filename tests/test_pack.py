@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 import sys
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import tensorflow as tf
 import webdataset
 from PIL import Image
-from support import class_folders, example, noise, photo, plain, save, tfrecord
+from support import ROOT, class_folders, example, noise, photo, plain, save, tfrecord
 
 import stoker
 from stoker.cli import main
@@ -137,3 +138,14 @@ def test_labels_and_keys_survive_and_validation_is_not_trained_on(cli, tmp_path)
     cli("pack", "first", "second", "--seed", 5)
     assert stoker.open("first").classes == ["0", "1"]
     assert unordered(stoker.open("first")) == unordered(stoker.open("second"))
+
+
+@pytest.mark.parametrize(("offset", "value"), [(6, 110), (8, 1), (10, 99), (10, 14)])
+def test_an_index_that_zipfile_cannot_read_is_made_anew(tmp_path, offset, value):
+    """Its directory claims a later version, a password, or another compression."""
+    shutil.copytree(ROOT / "tests/stored/v1/tfrecord", tmp_path / "data")
+    index, count = next(tmp_path.glob("data/*.index")), len(stoker.open(tmp_path / "data"))
+    content = bytearray(index.read_bytes())
+    content[content.index(b"PK\1\2") + offset] = value
+    index.write_bytes(content)
+    assert len(stoker.open(tmp_path / "data")) == count

@@ -334,6 +334,7 @@ def test_time_that_shows_only_after_getitem_returns_is_traced_back(report_of):
     assert blamed(report_of(work)["findings"][0])[0] == "return index not in self.known"
 
 
+@pytest.mark.slow
 def test_a_constant_that_forward_computes_again_and_again(report_of):
     class Model(nn.Linear):
         def forward(self, x):

@@ -16,7 +16,7 @@ import torch
 import torchvision
 from PIL import Image
 from safetensors.torch import save_file
-from support import class_folders, epoch, noise, python, read_json, real, save
+from support import class_folders, epoch, noise, python, read_json, real, save, slow
 
 import stoker
 from stoker import vision
@@ -99,7 +99,9 @@ def test_given_validation_data_takes_the_training_labels(train, pets, tmp_path):
     assert read_json("run/metrics.json")["epochs"][-1]["val_accuracy"] == 1
 
 
-@pytest.mark.parametrize(("model", "size"), [("cnn", 12), ("resnet50", 12), ("alexnet", 224), ("timm/resnet10t", 12)])
+@pytest.mark.parametrize(
+    ("model", "size"), [("cnn", 12), slow("resnet50", 12), slow("alexnet", 224), ("timm/resnet10t", 12)]
+)
 def test_models_by_name_on_grey_images(train, model, size):
     np.savez("grey.npz", images=noise(10, 12, 12), labels=np.arange(10) % 3)
     assert f"image size {size} x {size}" in train("grey.npz", "--model", model)  # its last batch has one image
@@ -127,7 +129,9 @@ def test_a_model_of_ones_own(train, pets):
     assert load_model("run", model=sys.modules["own_nets"].tiny(2, 3)).classes == ["cat", "dog"]
 
 
-@pytest.mark.parametrize("way", ["pretrained", "state dict", "checkpoint", "safetensors", "timm file"])
+@pytest.mark.parametrize(
+    "way", ["pretrained", slow("state dict"), "checkpoint", slow("safetensors"), slow("timm file")]
+)
 def test_fine_tuning_keeps_the_body_and_the_weights_preprocessing(train, pets, monkeypatch, tmp_path, way):
     state = (timm.create_model("resnet18") if way == "timm file" else torchvision.models.resnet18()).state_dict()
     options = ["--model", "timm/resnet18.a1_in1k" if way == "timm file" else "resnet18", "--weights", "weights"]

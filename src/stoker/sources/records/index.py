@@ -5,7 +5,6 @@ import hashlib
 import io
 import logging
 import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -39,7 +38,7 @@ def index_bytes(size: int, **arrays: Any) -> bytes:
 
 def _read_index(path: Path, shard: Shard) -> Arrays | None:
     """None unless it is a sound index of a file of this size."""
-    with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
+    with contextlib.suppress(Exception):  # zipfile and NumPy raise many types for damaged input
         data = path.read_bytes()
         members = zipfile.ZipFile(io.BytesIO(data)).filelist
         if all(each.file_size <= _MOST_GROWTH * shard.size + 4096 for each in members):
