@@ -304,9 +304,16 @@ def with_stored(folder, patterns, read):
 
 
 def run_record(folder):
-    from stoker.report.files import report
+    from stoker.report import comparison
+    from stoker.report.files import report, summary_of
 
-    return with_stored(folder, ["run/record/*"], lambda _: report(folder / "run", io.StringIO()))
+    def read(_):
+        comparison.describe(sound, summary_of(folder / "run"))
+        report(folder / "run", io.StringIO())
+
+    run = with_stored(folder, ["run/record/*"], read)
+    sound = summary_of(folder / "run")
+    return run
 
 
 def stored(folder):

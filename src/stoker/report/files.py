@@ -1,8 +1,12 @@
 """Build a run folder's reports from its record."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
+
+from jinja2 import UndefinedError
 
 from stoker.diagnose.diagnosis import diagnose
 from stoker.errors import DataError, StokerError
@@ -14,25 +18,32 @@ from stoker.report.terminal import print_summary
 from stoker.report.trace import trace_of
 
 
+@contextlib.contextmanager
+def _naming_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except StokerError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, UndefinedError) as error:
+        raise DataError(
+            f"The record in {folder} is too damaged to report on ({error!r}). Profile the run again."
+        ) from error
+
+
 def summary_of(folder: Path) -> dict[str, Any]:
     """What `report.json` holds, from the record as it is now."""
-    return as_json(diagnose(read_record(folder)))
+    with _naming_damage(folder):
+        return as_json(diagnose(read_record(folder)))
 
 
 def report(folder: Path, to: TextIO) -> None:
-    try:
+    with _naming_damage(folder):
         diagnosis = diagnose(read_record(folder))
         summary = as_json(diagnosis)
         texts = {
             "report.html": page_of(diagnosis, summary),
             "trace.json": json.dumps(trace_of(diagnosis.run), separators=(",", ":")),
         }
-    except StokerError:
-        raise
-    except (KeyError, TypeError, ValueError, IndexError) as error:
-        raise DataError(
-            f"The record in {folder} is too damaged to report on ({error!r}). Profile the run again."
-        ) from error
     try:
         write_json(folder / "report.json", summary)
         for name, text in texts.items():

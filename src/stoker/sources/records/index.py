@@ -43,7 +43,8 @@ def _read_index(path: Path, shard: Shard) -> Arrays | None:
         members = zipfile.ZipFile(io.BytesIO(data)).filelist
         if all(each.file_size <= _MOST_GROWTH * shard.size + 4096 for each in members):
             arrays = dict(np.load(io.BytesIO(data)))
-            if arrays["version"] == VERSION and arrays["size"] == shard.size:
+            whole = ("sizes" in arrays) == ("gaps" in arrays) and all(a.dtype.kind in "iu" for a in arrays.values())
+            if whole and arrays["version"] == VERSION and arrays["size"] == shard.size:
                 return arrays
     return None
 
