@@ -69,6 +69,10 @@ def test_the_page_shows_pictures_and_keeps_names_as_text(command, faulty, tmp_pa
 
 def test_clean_data_has_no_problem(command, pets):
     assert "no two are equal" in command("inspect", pets, "--html", "page.html")
+    (link := pets.parent / "link.html").symlink_to("real.html")
+    command("inspect", pets, "--html", link)
+    assert link.is_symlink()
+    assert "<img" in (pets.parent / "real.html").read_text()
     assert "folder that exists" in command("inspect", pets, "--html", "missing/page.html", status=1)
 
 
@@ -112,10 +116,18 @@ def test_files_that_are_passed_over_are_named(command, pets):
         ".txt": {"count": 2, "example": str(pets / "cat/0.txt")},
         ".zip": {"count": 1, "example": str(pets / "bird/all.zip")},
     }
-    assert "Passed over: 3 files" in command("inspect", pets)
+    for n in range(30):
+        (pets / f"cat/notes.n{n}").touch()
+    assert "Passed over: 33 files" in command("inspect", pets)
 
 
 def test_every_row_of_a_manifest_counts(command, pets):
     (pets / "list.csv").write_text("image,label\ncat/0.png,cat\ngone.png,dog\ngone.png,dog\n")
     [train] = json.loads(command("inspect", pets / "list.csv", "--json"))["splits"].values()
     assert (train["samples"], train["readable"], len(train["unreadable"])) == (3, 1, 1)
+
+
+def test_a_leak_names_every_copy(command, faulty):
+    shutil.copy(faulty / "train/cat/0.png", faulty / "val/cat/twice.png")
+    [line] = [line for line in command("inspect", faulty).splitlines() if "twice.png" in line]
+    assert [name.rpartition("/")[2] for name in line.split(" = ")] == ["twice.png", "0.png", "copy.png"]

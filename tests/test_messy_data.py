@@ -215,7 +215,12 @@ def test_a_manifest_as_it_is_saved(root, saved):
 
 @pytest.mark.parametrize(
     ("saved", "words"),
-    [("image,label\r\n", "'image' names no image"), ("Label;Img\ncat;0a1b\n", "its extension"), ("", "is empty")],
+    [
+        ("image,label\r\n", "'image' names no image"),
+        ("Label;Img\ncat;0a1b\n", "its extension"),
+        ("filename,label\nx,1", "--format lines"),
+        ("", "is empty"),
+    ],
 )
 def test_a_manifest_without_images_says_so(tmp_path, saved, words):
     (tmp_path / "labels.csv").write_text(saved)
@@ -236,3 +241,20 @@ def test_a_record_without_an_image_is_bad_whatever_its_neighbours(tmp_path, name
     (tmp_path / "data.tfrecord").write_bytes(b"".join(as_tfrecord(as_example(each)) for each in fields))
     batches = epoch(stoker.open(tmp_path / name).batch(size), on_error="skip", workers=0)
     assert {int(label) for batch in batches for label in batch["label"]} == set(range(21))
+
+
+def test_images_after_many_records_without_one_stay_bytes(tmp_path):
+    image = encoded(noise(4, 4, 3))
+    fields = ({"label": np.array([n])} | ({"image": [image]} if n >= 100 else {}) for n in range(200))
+    (tmp_path / "data.tfrecord").write_bytes(b"".join(as_tfrecord(as_example(each)) for each in fields))
+    batches = epoch(stoker.open(tmp_path / "data.tfrecord").batch(16, collate=list))
+    assert [each.get("image") for batch in batches for each in batch] == [None] * 100 + [image] * 100
+
+
+def test_each_remedy_for_an_unreadable_photo_can_be_followed(root, command):
+    (root / "val/dog/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic" + bytes(99))
+    command("train", root, "--model", "linear", "--epochs", 1, "--out", "run")
+    message = command("evaluate", "run", root, status=1)
+    assert "Convert it to JPEG" in message
+    assert "--on-error skip" in message
+    assert command("evaluate", "run", root, "--on-error", "skip").startswith("6 samples")

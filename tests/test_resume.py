@@ -99,6 +99,7 @@ def test_any_moment_can_be_resumed(tmp_path, loader, options):
         with pytest.raises(KeyboardInterrupt if attempt % 2 else SystemExit):
             fit(tmp_path / "broken", loader, Signal(hook, nth, number), seed=attempt, **options)
         assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+        assert read_json(tmp_path / "broken/report.json")["exit_code"] == 128 + number
     resumed = fit(tmp_path / "broken", loader, Signal(), seed=9, **options)
     torch.testing.assert_close(resumed[0], whole[0], rtol=0, atol=0)
     assert resumed[1:] == whole[1:]

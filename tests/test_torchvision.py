@@ -202,3 +202,9 @@ def test_apply_moves_masks_or_refuses_them():
 def test_a_patched_class_runs_as_written(root, monkeypatch):
     monkeypatch.setattr(datasets.ImageFolder, "__getitem__", lambda self, n: (torch.ones(1), n))
     compare(datasets.ImageFolder(root, transforms.ToTensor()), fused=False)
+
+
+def test_an_error_advises_no_argument_that_is_not_there(pets):
+    (pets / "dog/0.png").write_bytes(b"no image")
+    with pytest.raises(stoker.StokerError, match=r"0\.png.*Replace or remove the file\.$"):
+        list(DataLoader(datasets.ImageFolder(pets, transforms.ToTensor()), 4, num_workers=0))

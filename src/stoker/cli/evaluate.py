@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from stoker.cli.train import OnError
 from stoker.cli.trained import AsJson, BatchSize, Device, OwnModel, RunFolder
 
 
@@ -17,13 +18,14 @@ def evaluate(
     model: OwnModel = None,
     device: Device = None,
     batch_size: BatchSize = 64,
+    on_error: Annotated[OnError, Option(help="skip leaves unreadable samples out, up to 1%.")] = OnError.stop,
     as_json: AsJson = False,
 ) -> None:
     """Measure a trained model's loss and accuracy, with its own preprocessing."""
     from stoker.report.terminal import visible
     from stoker.train.classifier.using import Classifier
 
-    result = Classifier(run, model, device, batch_size).evaluate(data, split)
+    result = Classifier(run, model, device, batch_size).evaluate(data, split, on_error is OnError.skip)
     if as_json:
         print(json.dumps(result, indent=2))
         return

@@ -16,6 +16,7 @@ from stoker.kernels.randomness import Indices, Keys, derive_key
 from stoker.storage.stamps import Stamps, noting_files
 
 WHOLE: Any = object()  # the field of a table that holds the samples themselves, still encoded
+SKIP_ADVICE = ' To leave bad samples out instead, use on_error="skip" (--on-error skip).'
 _SYSTEM_FAULTS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.ESTALE, errno.ETIMEDOUT}
 
 
@@ -34,9 +35,7 @@ class Failure:
     cause: BaseException
 
     def error(self) -> SampleError:
-        error = SampleError(
-            f'{self.sample}: {self.problem} To leave bad samples out instead, use on_error="skip" (--on-error skip).'
-        )
+        error = SampleError(f"{self.sample}: {self.problem}{SKIP_ADVICE}")
         error.__cause__ = self.cause
         return error
 

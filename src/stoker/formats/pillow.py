@@ -43,6 +43,8 @@ def decode(data: bytes, decoding: Decoding) -> Pixels:
             ImageOps.exif_transpose(image, in_place=True)
         return to_pixels(image if scale_deep or image.mode == "P" else image.convert(mode), mode)
     except UnidentifiedImageError as error:
+        if data[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
+            raise DataError("the file is a HEIC photo, which Pillow cannot read. Convert it to JPEG.") from error
         raise DataError(f"the file, which begins {data[:8]!r}, is no image that Pillow knows. {_REMEDY}") from error
     except Image.DecompressionBombError as error:
         raise DataError(f"{error} Shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS.") from error

@@ -24,7 +24,9 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
 
 
 def write_text(target: Path, text: str) -> None:
-    with replacing(target) as file:
+    """Users name these files, and may name a link or a device."""
+    is_special = target.exists() and not target.is_file()
+    with target.open("wb") if is_special else replacing(Path(os.path.realpath(target))) as file:
         file.write(text.encode(errors="replace"))
 
 

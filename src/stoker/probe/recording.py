@@ -10,6 +10,13 @@ from stoker.probe.orders import Orders, environment_for
 from stoker.probe.system import Monitor
 
 
+def _exit_code(error: BaseException) -> int:
+    """That with which the process ends, if nothing catches the error."""
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
 @contextlib.contextmanager
 def recording(folder: Path, began: float, command: list[str]) -> Iterator[None]:
     """Run the probe in this process, and in those that it starts meanwhile."""
@@ -20,11 +27,15 @@ def recording(folder: Path, began: float, command: list[str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in added}
     os.environ.update(added)
     session.start(orders)
+    code = None
     try:
         yield
+    except BaseException as error:
+        code = _exit_code(error)
+        raise
     finally:
         session.stop()
-        monitor.finish(code=None)
+        monitor.finish(code=code)
         for name, value in before.items():
             if value is None:
                 os.environ.pop(name, None)

@@ -43,12 +43,15 @@ def problems_of(result: dict[str, Any]) -> Iterator[Problem]:
     if cut := [split["cut_short"] for split in splits.values() if split["cut_short"]]:
         yield Problem("Reading stopped at a damaged file.", "The figures leave out what follows it.", cut)
     if bad := [f"{each['sample']}: {each['problem']}" for split in splits.values() for each in split["unreadable"]]:
-        yield Problem(f"{_count(len(bad), 'sample')} cannot be read.", "stoker train skips 1% of a split, or 10.", bad)
+        remedy = "stoker train skips them, unless they are more than 10 and more than 1% of a split."
+        yield Problem(f"{_count(len(bad), 'sample')} cannot be read.", remedy, bad)
     for name in list(splits)[1:]:
-        groups = ((group[0], [each for each in group if each["split"] == name]) for group in result["leaks"])
-        if pairs := [_group([each, first]) for first, leaked in groups for each in leaked]:
+        groups = (
+            [[each for each in group if each["split"] == s] for s in ("train", name)] for group in result["leaks"]
+        )
+        if pairs := [_group([each, *trained]) for trained, leaked in groups for each in leaked]:
             title = f"The training split also holds {_count(len(pairs), f'{name} sample')}."
-            yield Problem(title, "That flatters the model. Remove one of each pair.", pairs)
+            yield Problem(title, "That flatters the model. Keep each in one split only.", pairs)
     if groups_within := result["duplicates"]:
         extra = sum(len(group) - 1 for group in groups_within)
         title = f"{_count(extra, 'sample')} repeat{'s' * (extra == 1)} another of the same split."

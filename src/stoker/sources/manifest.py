@@ -27,8 +27,7 @@ from stoker.storage.files import is_there, printable, reading
 from stoker.storage.remote import Remote, shown
 
 _LABELS = "label", "labels", "class", "classname", "category", "target", "classid", "labelid", "y"
-_IMAGE_PATHS = "image", "imagepath", "img"
-_PATHS = *_IMAGE_PATHS, "path", "filepath", "file", "filename", "sourceref", "url"
+_PATHS = "image", "imagepath", "img", "path", "filepath", "file", "filename", "sourceref", "url"
 _PROSE = "text", "caption", "prompt", "content", "message", "title", "description"
 _SPLITS = "split", "set", "subset", "partition"
 _HEAD_BYTES, _FIRST_ROWS = 64 << 10, 12
@@ -126,10 +125,12 @@ def find(path: Path, decoding: Decoding, remote: Remote) -> Collection | None:
 def _refuse_without_images(path: Path, head: str) -> None:
     """A table with a column of images would otherwise pass for lines of text."""
     header = re.split(r"[,;\t|]", head.lstrip().partition("\n")[0]) if path.suffix.lower() in (".csv", ".tsv") else []
-    if column := next((name.strip(' "\r') for name in header if _plain(name) in _IMAGE_PATHS), None):
+    if column := next(
+        (name.strip(' "\r') for name in header if _plain(name) in (*_PATHS, "imageid", "imagename")), None
+    ):
         raise DataError(
             f"its column {column!r} names no image in the first {_FIRST_ROWS} rows. Give each file's name with its "
-            'extension, or pass format="lines" for the text.'
+            'extension, or use format="lines" (--format lines) for the text.'
         )
 
 

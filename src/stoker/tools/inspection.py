@@ -131,7 +131,7 @@ def _passed_over(found: list[Collection]) -> dict[str, dict[str, Any]]:
                 if not is_image_file(path):
                     kind = kinds.setdefault(printable(path.suffix.lower()), {"count": 0, "example": printable(path)})
                     kind["count"] += 1
-    return dict(sorted(kinds.items(), key=lambda item: -item[1]["count"])[:_MOST_KINDS])
+    return dict(sorted(kinds.items(), key=lambda item: -item[1]["count"]))
 
 
 def _equal_samples(splits: dict[str, _Split]) -> list[list[dict[str, Any]]]:

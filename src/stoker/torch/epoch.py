@@ -10,8 +10,9 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from stoker.data.batching import Context, Delivery
 from stoker.data.engine import Engine, Running
+from stoker.data.piece import SKIP_ADVICE
 from stoker.data.workers import Job
-from stoker.errors import WorkerError
+from stoker.errors import SampleError, WorkerError
 from stoker.host.launcher import launched_rank
 from stoker.kernels.randomness import derive_key
 from stoker.torch.fetching import AsWritten
@@ -84,6 +85,8 @@ class Epoch:
                 self._running.stop()
             if type(error) is TimeoutError:
                 raise WorkerError(f"DataLoader timed out after {self._timeout} seconds. Raise timeout.") from None
+            if type(error) is SampleError:  # a DataLoader has no such argument
+                error.args = (str(error).removesuffix(SKIP_ADVICE),)
             self._order.delivered += 1  # as in torch, the loop may go on with the next batch
             raise
 

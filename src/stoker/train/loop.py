@@ -149,7 +149,8 @@ class Loop:
         self.checkpoints.save(self._stage, self._tally, position)
         if leave:
             if self.group.rank == 0:
-                print(f"Saved a checkpoint after step {self.run.step}. Resume the run to go on.", file=sys.stderr)
+                how = f"--resume --out {self.run.out}, or resume=True in a script"
+                print(f"Saved a checkpoint after step {self.run.step}. Go on with {how}.", file=sys.stderr)
             self.interruption.leave(max(self.group.everyones(self.interruption.number)))
 
 

@@ -198,9 +198,10 @@ def _parser(shard: Shard, records: list[Any], options: Options, stored: Schema) 
         return parser
     table = parser.table_of(records)
     varying = {name: (-1,) for name, column in table.columns.items() if kind == "example" and _varies(column)}
-    return replace(
-        parser, schema=replace(schema, shapes={**varying, **schema.shapes}), image_field=parser.image_in(table)
-    )
+    image_field = parser.image_in(table)
+    # Whether these are images is settled here, or it would depend on which records meet in a piece.
+    decoding = options.decoding if image_field or len(table.errors) == len(records) else None
+    return Parse(replace(schema, shapes={**varying, **schema.shapes}), decoding, kind, image_field)
 
 
 def _varies(column: Any) -> bool:

@@ -63,7 +63,7 @@ class Classifier:
                 f"The model cannot take inputs of shape {tuple(inputs.shape[1:])}: {reason}. Check the data."
             ) from error
 
-    def evaluate(self, locations: list[str], split: str | None) -> dict[str, Any]:
+    def evaluate(self, locations: list[str], split: str | None, skip: bool) -> dict[str, Any]:
         found, classes = find(locations, self._options()), self._trained.classes
         available = splits_of(found)
         chosen = (split_named(split) or split) if split else available[-1]
@@ -72,7 +72,8 @@ class Classifier:
             data = open_split(found, chosen := "val")
         ours = _renumbering(data.classes, classes, locations[0])
         loss, counts, right = 0.0, np.zeros(len(classes), int), np.zeros(len(classes), int)
-        with Loader(self._batched(data), device=self._device, pad=False, world_size=1) as loader:
+        on_error: Any = "skip" if skip else "raise"
+        with Loader(self._batched(data), device=self._device, pad=False, world_size=1, on_error=on_error) as loader:
             for batch in loader:
                 if "label" not in batch:
                     raise DataError(f"{locations[0]} has no labels. Use stoker predict, or a folder for each class.")
