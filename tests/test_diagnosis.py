@@ -22,6 +22,7 @@ for batch in loader:
     optimizer.step()
     total = loss.item()
     losses.append(loss)
+    x = x.to(device)
     time.sleep(pause)
     gc.collect()
     library.call()
@@ -126,6 +127,15 @@ def test_a_busy_gpu_hides_input_and_makes_syncs_harmless(tmp_path):
     assert report["phases"]["other"] > 0.6 * report["wall_s"]
     assert report["findings"] == []
     assert report["verdict"].startswith("The model limited this run")
+
+
+@pytest.mark.parametrize(("host", "gpu", "names"), [(0.01, 0.001, ["blocking-copies"]), (0.002, 0.08, [])])
+def test_copies_count_only_while_the_gpu_waits_for_them(tmp_path, host, gpu, names):
+    def each_step(process, step):
+        process.run("other", 0.03, "x.to(device)")
+
+    report = diagnosed(tmp_path, train(each_step, host=host, gpu=gpu), reading=gpus(0.9))
+    assert [finding["name"] for finding in report["findings"]][:1] == names
 
 
 def test_a_sync_that_lets_the_gpu_run_dry(tmp_path):

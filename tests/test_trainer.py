@@ -1,6 +1,7 @@
 """`Trainer`, its callbacks and its health findings, against plain PyTorch."""
 
 import copy
+import importlib.metadata
 import re
 import threading
 import time
@@ -348,3 +349,11 @@ def test_a_second_fit_has_another_order():
     for _ in range(2):
         fitting.fit(stoker.source({"x": x, "y": y}).shuffle().batch(16))
     assert seen[0] != seen[1]
+
+
+def test_training_needs_no_package_metadata(monkeypatch, tmp_path):
+    def missing(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", missing)
+    assert trainer(network(), out=tmp_path).fit(cut(*points(8), 4)).step == 2

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stoker.diagnose.activities import hottest_lines, total
-from stoker.diagnose.findings import MACHINE, MODEL, Finding, Note, seconds
+from stoker.diagnose.findings import DATA, MACHINE, MODEL, Finding, Note, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import Run, Track
 from stoker.diagnose.timeline import INPUT_PHASES, MODEL_PHASES
@@ -14,7 +14,9 @@ from stoker.diagnose.timeline import INPUT_PHASES, MODEL_PHASES
 _SYNCS = re.compile(
     r"\.(item|cpu|tolist|numpy|synchronize)( |$)|(^| )(float|int|bool|print)$|Tensor\.__(format|repr)__"
 )
+_COPIES, _TO_DEVICE = re.compile(r"\.(to|cuda)$"), re.compile(r"cuda|dev|gpu|rank", re.IGNORECASE)
 _NOTABLE_SHARE = 0.05
+_REMOVABLE_OF_COPIES = 0.7  # a copy from pinned memory takes the GPU's time too
 
 
 def _busy_share(run: Run) -> float | None:
@@ -44,6 +46,31 @@ def syncs(track: Track) -> Iterator[Finding]:
             min(drained, idle),
             [f"The host waited {seconds(drained)} for the GPU, and the GPU then {seconds(idle)} for the host."],
             hottest_lines(waiting),
+        )
+
+
+def blocking_copies(track: Track) -> Iterator[Finding]:
+    """Only what such a call takes once the GPU has run out of earlier work counts."""
+    if not len(track.process.lags) or track.steps < 5:
+        return
+    copying = track.unexplained(
+        lambda each: (
+            each.phase in ("other", "callbacks")
+            and _COPIES.search(each.spot.trail)
+            and any(_TO_DEVICE.search(track.run.code.text(line)) for line in each.spot.lines[:1])
+            and each.times[-1] > track.timeline.step_ends[0]
+        )
+    )
+    if total(copying) > 2 * _NOTABLE_SHARE * track.run.wall_s:
+        track.explained.update(copying)
+        yield Finding(
+            "blocking-copies",
+            DATA,
+            "The GPU waits while each batch is copied to it.",
+            "Pin the batches (pin_memory=True) and copy with non_blocking=True; send images as uint8.",
+            _REMOVABLE_OF_COPIES * total(copying),
+            [f"The GPU had no other work for {seconds(total(copying))} of these copies."],
+            hottest_lines(copying),
         )
 
 

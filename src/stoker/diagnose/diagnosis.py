@@ -31,6 +31,7 @@ _RULES: list[Callable[[Track], Iterator[Finding]]] = [
     model_rules.outlier_steps,
     machine_rules.thread_counts,
     machine_rules.worker_thread_pools,
+    device_rules.blocking_copies,
     device_rules.syncs,
     device_rules.host_bound,
     device_rules.unused_gpu,

@@ -1,6 +1,6 @@
 """The summaries that a run records by default."""
 
-import importlib.metadata
+import importlib
 import json
 import platform
 import textwrap
@@ -21,7 +21,9 @@ _GRID_IMAGES, _MOST_HISTOGRAMS, _MOST_VALUES, _MOST_CLASSES = 16, 24, 1 << 15, 1
 
 
 def versions() -> dict[str, str]:
-    libraries = {name: importlib.metadata.version(name) for name in ("stoker", "torch", "numpy", "pillow")}
+    # From the modules: a copy of the source has no package metadata, and Pillow-SIMD's has another name.
+    modules = {"stoker": "stoker", "torch": "torch", "numpy": "numpy", "pillow": "PIL"}
+    libraries = {name: str(importlib.import_module(module).__version__) for name, module in modules.items()}
     return {"python": platform.python_version(), **libraries}
 
 

@@ -26,3 +26,4 @@ if __name__ == "__main__":
             print(sum((model(x.cuda() / 255).argmax(1).cpu() == y).sum().item() for x, y in val))
     with tempfile.TemporaryFile() as file:
         torch.save(model.state_dict(), file)
+    del train, val  # at exit, torch would wait 5 s for each persistent worker of a pinning loader
