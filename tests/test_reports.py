@@ -136,7 +136,7 @@ def test_compare(tmp_path, cli):
     )
     text = cli("compare", slow, fast, "--fail-over", 5)
     assert text.startswith("The second run is 1.95x as fast")
-    assert "Gone: The training process sleeps. (train.py:19" in text
+    assert "Gone: The training process sleeps. (train.py:20" in text
     assert "New: " in cli("compare", fast, slow) in cli("compare", fast, slow, "--fail-over", 100)
     assert "grew by 95.4%" in cli("compare", fast, slow, "--fail-over", 90, status=1)
     assert "time for each step is within 1%" in cli("compare", fast, longer, "--fail-over", 5)

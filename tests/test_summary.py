@@ -83,7 +83,7 @@ def test_what_a_run_records_by_default(train):
     counts = make_ndarray(found.Tensors("confusion/counts")[-1].tensor_proto)
     assert (counts.sum(), counts.trace() / 180) == (180, pytest.approx(found.Scalars("epoch/val_accuracy")[-1].value))
     lineage = json.loads(make_ndarray(found.Tensors("lineage")[0].tensor_proto).item())
-    assert (lineage["settings"]["model"], lineage["versions"]["torch"]) == ("cnn", torch.__version__.split("+")[0])
+    assert (lineage["settings"]["model"], lineage["versions"]["torch"]) == ("cnn", torch.__version__)
     assert (lineage["data"]["samples"], len(lineage["data"]["fingerprint"])) == (1797, 16)
     train("digits", "--no-summaries", out="bare")
     assert events("bare/tensorboard").Tags()["scalars"] == []
