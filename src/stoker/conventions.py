@@ -1,10 +1,10 @@
-"""The conventional name of a sample's image, and the rules that hold for that field where no operator is involved.
+"""The conventional names of a sample's image and targets, and the rules that hold where no operator is involved.
 
-Sources write the field, and the trainer and the tools read it. The operators of `stoker.vision` take its name from
-their `Context`. The loader never names it, and only applies the two rules below.
+Sources write the fields, and the trainer and the tools read them. The operators of `stoker.vision` take the names from
+their `Context`. The loader only applies the rules below.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,31 @@ from stoker.errors import UsageError
 
 IMAGE = "image"
 
+# Each kind of target is named after its usual field. "labels" is any value that each object has.
+MASK, MASKS, BOXES, KEYPOINTS, LABELS, FIXED = "mask", "masks", "boxes", "keypoints", "labels", "fixed"
+OBJECT_KINDS = BOXES, MASKS, KEYPOINTS, LABELS
+USUAL_KINDS = {name: name for name in (MASK, *OBJECT_KINDS)} | {"area": LABELS, "iscrowd": LABELS}
+
 # Fields that `batch(pad=...)` never pads, each with the remedy for values whose shapes differ.
 NEVER_PADDED = {
     IMAGE: "Give the images one size first, such as with .map(vision.Resize((224, 224))), and one number of channels."
 }
+
+
+def object_count(sample: Mapping[str, Any], kinds: Mapping[str, str]) -> int | None:
+    """Return how many objects a sample has, or None if it has no N x 4 boxes, N x H x W masks or N x K x 3 points.
+
+    Labels alone make no objects, since they may as well be tags or tokens.
+    """
+    for name, kind in kinds.items():
+        if kind in (BOXES, MASKS, KEYPOINTS) and (value := sample.get(name)) is not None:
+            shape, inner = tuple(getattr(value, "shape", ())), value
+            while isinstance(inner, list) or (shape and isinstance(inner, tuple)):  # nested lists go by their first
+                shape, inner = (*shape, len(inner)), inner[0] if inner else None
+                shape += tuple(getattr(inner, "shape", ()))
+            if shape == (0,) or (shape[1:] == (4,) if kind == BOXES else len(shape) == 3):
+                return int(shape[0])
+    return None
 
 
 def sample_check_for(function: Callable[..., Any]) -> Callable[[str, Any], None] | None:

@@ -136,13 +136,13 @@ def test_random_apply_reports_the_moves_of_the_images_that_it_chose():
     keys, spec = np.arange(40, dtype=np.uint64), ImageSpec(1, 2, 1, False)
     [step], out = chain.passes, ImageStack.empty(spec, 40)
     step.run(ImageStack(np.uint8([[[[0], [1]]]]), np.zeros(40, np.int64)), keys, out)
-    signs = np.prod([each.matrices[:, 0, 0] for each in step.transforms(keys, spec)], axis=0)
+    signs = np.array([np.prod([each.matrix[0] for each in step.moves(key, spec[:2])]) for key in keys[:, None]])
     assert set(signs) == {-1, 1}
     assert np.array_equal(signs < 0, out.array[:, 0, 0, 0])
 
 
-def test_only_a_random_apply_that_moves_pixels_refuses_a_mask():
-    data = stoker.source({"image": noise(2, 8, 8, 3), "mask": noise(2, 8, 8)})
+def test_only_a_random_apply_that_moves_pixels_refuses_an_undeclared_target():
+    data = stoker.source({"image": noise(2, 8, 8, 3), "segmentation": noise(2, 8, 8)})
     assert data.map(vision.RandomApply([vision.GaussianBlur(3)]))[0]["image"].shape == (8, 8, 3)
     with pytest.raises(UsageError, match="RandomApply would move the image"):
         data.map(vision.RandomApply([vision.RandomRotation(5)]))[0]
@@ -160,7 +160,7 @@ def test_only_a_random_apply_that_moves_pixels_refuses_a_mask():
         (lambda: vision.RandomGrayscale(20), "p must"),
         (lambda: vision.RandomSolarize(0.5), "Multiply it by 255"),
         (lambda: vision.RandomSolarize(300), "threshold"),
-        (lambda: vision.RandomRotation(5, expand=True), "expand"),
+        (lambda: vision.RandomApply([vision.RandomRotation(5, expand=True)]), "may change them"),
         (lambda: vision.RandomRotation((5, -5)), "least, most"),
         (lambda: vision.RandomRotation(5, "bicubic"), "RandomRotation interpolates"),
         (lambda: vision.Pad(-1), "padding"),

@@ -119,7 +119,7 @@ def test_apply_leaves_a_fixed_mask_alone():
     assert plain(sample) == plain({"image": IMAGE[:, ::-1], "mask": noise(H, W)})
 
 
-@pytest.mark.parametrize("kinds", [{"seg": "mask"}, {"depth": "image"}, {"image": "fixed"}, {"seg": None}])
+@pytest.mark.parametrize("kinds", [{"seg": "classes"}, {"depth": "clip"}, {"image": "fixed"}, {"seg": None}])
 def test_other_kinds_are_refused(kinds):
     with pytest.raises(stoker.StokerError, match="Fields takes"):
         vision.Fields(**kinds)

@@ -48,23 +48,24 @@ class KeepKeys(ImageOperator, Pass):
 
 
 def results_and_transforms(operators, count):
-    data, chain = images(np.stack([MARKED] * count)).map(*operators, spy := KeepKeys()), Chain()
+    data = images(np.stack([MARKED] * count)).map(*operators, spy := KeepKeys())
     [batch] = epoch(data.batch(count), workers=0)
+    spec, moves = ImageSpec(HEIGHT, WIDTH, 3, False), [[] for _ in range(count)]
     for step in data._recipe.steps:
-        step.function._add_to(chain, step.salt)
-    spec, transforms = ImageSpec(HEIGHT, WIDTH, 3, False), []
-    for each in chain.passes:
-        transforms += each.transforms(np.array(spy.keys, np.uint64), spec)
-        spec = each.result(spec)
-    return batch["image"], transforms
+        step.function._add_to(chain := Chain(), step.salt)
+        for each in chain.passes:
+            for own, key in zip(moves, spy.keys, strict=True):
+                own += each.moves(np.array([key], np.uint64), spec[:2])
+            spec = each.result(spec)
+    return batch["image"], moves
 
 
-def assert_lands_as_drawn(image, transforms, i):
+def assert_lands_as_drawn(image, moves):
     """Sample the source at pixel centres, step by step. A centre that falls on an edge may go either way."""
     expected, is_sure = MARKED, np.ones((HEIGHT, WIDTH), bool)
-    for matrices, sides in transforms:
-        rows, columns = np.indices(sides[i]) + 0.5
-        points = np.stack([columns, rows, np.ones_like(rows)], -1) @ matrices[i].T
+    for move in moves:
+        rows, columns = np.indices(move.size) + 0.5
+        points = np.stack([columns, rows, np.ones_like(rows)], -1) @ np.reshape(move.matrix, (2, 3)).T
         limits = expected.shape[1::-1]
         x, y = np.moveaxis(np.clip(np.floor(points), -1, limits).astype(int) + 1, -1, 0)
         expected = np.pad(expected, ((1, 1), (1, 1), (0, 0)))[y, x]
@@ -75,18 +76,17 @@ def assert_lands_as_drawn(image, transforms, i):
 
 @given(st.lists(geometry, min_size=1, max_size=5))
 def test_every_pixel_lands_where_the_drawn_transforms_say(operators):
-    results, transforms = results_and_transforms(operators, 6)
-    for i, image in enumerate(results):
-        assert_lands_as_drawn(image, transforms, i)
+    for image, moves in zip(*results_and_transforms(operators, 6), strict=True):
+        assert_lands_as_drawn(image, moves)
 
 
 @pytest.mark.parametrize("policy", [vision.RandAugment(2, 15), vision.TrivialAugmentWide()])
 def test_the_transforms_of_a_policy_are_true(policy):
-    results, transforms = results_and_transforms([policy], 200)
-    moves = np.array([(each.matrices != np.eye(2, 3)).any(axis=(1, 2)) for each in transforms])
-    assert moves.mean() == pytest.approx(5 / 14, abs=0.08)
-    for i in np.flatnonzero(moves.all(axis=0)):  # a change of colour would spoil the marks
-        assert_lands_as_drawn(results[i], transforms, i)
+    results, moves = results_and_transforms([policy], 200)
+    counts, changes = np.array(list(map(len, moves))), 2 if isinstance(policy, vision.RandAugment) else 1
+    assert counts.mean() / changes == pytest.approx(5 / 14, abs=0.08)
+    for i in np.flatnonzero(counts == changes):  # a change of colour would spoil the marks
+        assert_lands_as_drawn(results[i], moves[i])
 
 
 @pytest.mark.parametrize("ending", [[], [vision.ToDtype("float32")]])
@@ -109,8 +109,8 @@ def test_toy_operators_between_built_in_ones_are_reproducible(tmp_path):
 
 
 def test_two_steps_of_one_toy_draw_apart():
-    _, [first, second] = results_and_transforms([RandomTranslate(5)] * 2, 8)
-    assert not np.array_equal(first.matrices, second.matrices)
+    _, moves = results_and_transforms([RandomTranslate(5)] * 2, 8)
+    assert any(first.matrix != second.matrix for first, second in moves)
 
 
 def test_an_operator_that_draws_the_wrong_shape_is_told():

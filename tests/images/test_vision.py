@@ -192,7 +192,7 @@ def test_operators_take_pillow_images_tensors_and_batches():
     assert {each.tobytes() for each in batch["image"]} == {image.tobytes(), image[:, ::-1].tobytes()}
 
 
-@pytest.mark.parametrize("field", ["mask", "boxes"])
+@pytest.mark.parametrize("field", ["segmentation", "bboxes"])
 def test_geometric_operators_refuse_what_they_would_not_move(field):
     data = stoker.source([{"image": noise(8, 8, 3), field: np.zeros((8, 8))}])
     for step in (vision.RandomHorizontalFlip(), vision.Resize(4), vision.RandomAffine(5), vision.CenterCrop(4)):

@@ -419,5 +419,4 @@ def test_the_pipelines_of_warm_reach_every_kernel(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     defined = {".".join(each.import_name) for each in dispatcher.kernels if each.import_name[0].startswith("stoker.")}
-    unused = {"stoker.kernels.image.augment.matrix_of"}  # it serves `Pass.transforms`, which no pipeline calls
-    assert defined - set(json.loads(done.stdout)) == unused
+    assert defined - set(json.loads(done.stdout)) == set()

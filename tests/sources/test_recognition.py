@@ -130,8 +130,8 @@ def test_ordinary_folders_raise_no_alarm(tmp_path, names):
 @pytest.mark.parametrize(("folder", "ending"), [("masks", ".png"), ("annotations", "_mask.png"), ("gt", ".png")])
 def test_images_beside_their_masks_are_not_two_classes(tmp_path, folder, ending):
     files(tmp_path, [f"images/{n}.jpg" for n in range(4)] + [f"{folder}/{n}{ending}" for n in range(4)])
-    with pytest.raises(stoker.StokerError, match=r"pair by name.*Open .*images for the images alone"):
-        stoker.open(tmp_path)
+    data = stoker.open(tmp_path)
+    assert (len(data), data.classes, list(data._recipe.source.columns)) == (4, None, ["image", "mask"])
     assert stoker.open(tmp_path, format="folder").classes == sorted([folder, "images"])
 
 

@@ -19,6 +19,7 @@ from stoker.data.plan.shuffle_check import check_blocks
 from stoker.data.plan.stream_plan import Plan, StreamPlan, plan_for
 from stoker.data.spec.arguments import whole_number
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
+from stoker.data.spec.kinds import object_fields
 from stoker.data.spec.recipe import Batch, Filter, Map, Operator, Placed, Recipe, is_idle, parses
 from stoker.data.spec.sources import RecordStream, wrap
 from stoker.data.spec.steps import ENDLESS, Step, StreamStep
@@ -141,6 +142,8 @@ class Dataset:
     ) -> "Dataset":
         """Gather the samples into batches.
 
+        Boxes and the other fields of objects become a list with an array for each image, unless `pad` is given.
+
         Args:
             n: The number of samples in a batch, on each rank.
             drop_last: Whether to leave out a last batch that is short.
@@ -154,7 +157,8 @@ class Dataset:
             raise UsageError(f"pad takes the number to fill arrays up with, and no collate beside it, not {pad!r}.")
         if pad is None and any(parses(step) for _, steps in self._recipe.paths() for step in steps):
             pad = 0
-        return self._then(Batch(whole_number("The batch size", n, 1), bool(drop_last), collate, pad))
+        objects = object_fields(self._recipe)
+        return self._then(Batch(whole_number("The batch size", n, 1), bool(drop_last), collate, pad, objects))
 
     def repeat(self, n: int | None = None) -> "Dataset":
         """Make `n` passes in one epoch, or passes without end. Each has its own order and random draws."""

@@ -1,6 +1,7 @@
 """The interface of everything whose samples can be read by index. The sources themselves are in `spec.sources`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -39,6 +40,8 @@ class Source(ABC):
     names_itself = False  # or else `name` gives only an index
     classes: Classes | None = None
     is_test_split = False
+    kinds: Mapping[str, str] = {}  # of its targets, as in `conventions`, if it knows them
+    flip_order: tuple[int, ...] | None = None  # the keypoint that takes each one's place in a mirror image
     remote: "RemoteSamples | None" = None  # if the bytes of its samples must be fetched
 
     @abstractmethod

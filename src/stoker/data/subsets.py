@@ -9,7 +9,7 @@ import numpy as np
 from stoker.data.plan.order import Order, length_of
 from stoker.data.source import Classes, Source
 from stoker.data.spec.index_steps import Repeat, Select, Shuffle, Take, Weighted
-from stoker.data.spec.recipe import Batch, Cache, Joined, Recipe, Relabel, is_users, parses
+from stoker.data.spec.recipe import Batch, Cache, Joined, Map, Recipe, Relabel, is_users, parses
 from stoker.data.spec.steps import ENDLESS, IndexStep, Step
 from stoker.errors import UsageError
 from stoker.kernels.array_types import Indices
@@ -55,6 +55,9 @@ def split(recipe: Recipe, fraction: float, seed: int) -> tuple[Recipe, Recipe]:
             "split needs a fixed list of distinct samples, or one could land on both sides. "
             "Call it before repeat, sample, filter, batch or take, and not on an iterable."
         )
+    for step in (step for _, steps in recipe.paths() for step in steps if isinstance(step, Map)):
+        if getattr(step.function, "_reads_other_samples", False):
+            raise UsageError(f"{step.function!r} would bring held-out samples into training. Call split before it.")
     source = _unshuffled(Recipe(recipe.source)).source
     order = Order(length_of(Recipe(source)), base.steps, salt=0)
     keys = np.full(order.length, derive_key(seed, -5), np.uint64)

@@ -14,6 +14,8 @@ from stoker.data.spec.sources import Columns
 from stoker.errors import DataError, UsageError, warn
 from stoker.formats.framing import MAX_RECORD_BYTES, ReaderConfig
 from stoker.sources import named, shard_files, zips
+from stoker.sources.annotated import finding as annotated
+from stoker.sources.annotated.annotations import TASKS
 from stoker.sources.arguments import remote_of, with_columns
 from stoker.sources.collection import SPLITS, Collection, name_splits, split_named
 from stoker.sources.folders import image_folders
@@ -58,6 +60,7 @@ def open(
     encoding: str | None = None,
     columns: Iterable[str | int] = (),
     bits: int | None = None,
+    task: Literal["detection", "instances", "keypoints", "segmentation"] | None = None,
 ) -> Dataset:
     """Open the data at `path` as a `Dataset`, recognising its layout and its format.
 
@@ -71,7 +74,7 @@ def open(
             name. A table of images may also be a DataFrame, an Arrow table or a dict of columns.
         split: "train", "val", "test", or the name of another. By default the training split, or the only one.
         format: Names the layout instead of having it recognised: "folder", "images", "cifar", "idx", "npz",
-            "manifest", "parquet", "tfrecord", "recordio", "mxnet", "webdataset", "jsonl" or "lines".
+            "manifest", "parquet", "tfrecord", "recordio", "mxnet", "webdataset", "jsonl", "lines", "coco" or "masks".
         raw: Give each record unparsed. `stoker.parse` is the step that parses it later.
         dtypes: The types of the fields of records, as in `stoker.parse`. For a table, whether a column or the
             "label" is "str" or a number type.
@@ -94,11 +97,14 @@ def open(
         image: The column, field or array that holds or names the images. A column may go by its number from 0.
         label: The column of labels: classes, tags or a number. A list of columns gives a vector, a list of one column
             of text a vector of tags, and `()` no label. A compiled pattern takes its group from each image's path.
-        root: The folder where a table's paths start. By default they are looked for around the table.
+        root: The folder where the paths of a table or a COCO file start. By default they are looked for around it.
         encoding: The encoding of text, such as "shift_jis". By default text is taken for Unicode, and a table that
             is not is read as Windows-1252, with a warning.
         columns: Further columns, which are kept as fields of each sample.
         bits: How many bits the values of 16-bit images use, such as 12. That range is then scaled to the mode's.
+        task: The targets to give, of a COCO file or folder, or of paired folders of images and masks: "boxes" and
+            "labels" for "detection", with "masks" for "instances" or "keypoints" for "keypoints"; a "mask" for
+            "segmentation". By default, the cheapest that the data has.
 
     Returns:
         A dataset whose samples are dicts: `{"image": uint8 H x W x C, "label": int}` for labelled images, and the
@@ -127,6 +133,7 @@ def open(
         reader=ReaderConfig(limit, whole_number("max_corrupt", max_corrupt, 0)),
         multipart=one_of("multipart", multipart, ["auto", "mxnet", "plain"]),
         remote=remote_of(storage_options, timeout, retries, local_copy),
+        task=None if task is None else one_of("task", task, list(TASKS)),
     )
     if raw and options.schema.names:
         raise UsageError("raw=True leaves records unparsed. Pass dtypes, shapes and defaults to stoker.parse instead.")
@@ -134,6 +141,7 @@ def open(
     if not (split is None or isinstance(split, str)):
         raise UsageError(f'split takes a name, such as "val" or "1", not {split!r}.')
     found = find(path, options)
+    annotated.require_targets(found, options)
     for each in (each for each in found if not each.is_records):
         has_columns = each.layout in ("manifest", "parquet") or options.label_pattern is not None
         if raw or mode is None or (options.schema.names and not has_columns):
@@ -224,7 +232,9 @@ class _Found:
 def find(path: Location | Iterable[Location] | Any, options: Options) -> list[Collection]:
     """Return the datasets at these locations. Loose files of one kind among them count as one."""
     if options.format is not None:
-        one_of("format", options.format, [*IMAGE_FORMATS, "manifest", "parquet", *shard_files.FORMATS])
+        one_of(
+            "format", options.format, [*IMAGE_FORMATS, "manifest", "parquet", *shard_files.FORMATS, *annotated.LAYOUTS]
+        )
     if is_in_memory(path):
         return [tables.find_in_memory(path, options)]
     locations = list(path) if isinstance(path, Iterable) and not isinstance(path, str | bytes) else [path]

@@ -29,6 +29,7 @@ class Options:
     label_pattern: re.Pattern[str] | None = None  # in place of `label`: its group in each image's path
     root: Path | None = None
     remote: Remote = field(default_factory=Remote)
+    task: str | None = None
 
     @property
     def names_columns(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stoker.sources import shard_files
+from stoker.sources.annotated import finding as annotated
 from stoker.sources.arrays import cifar, idx, npz
 from stoker.sources.collection import Collection
 from stoker.sources.folders import image_folders
@@ -24,6 +25,8 @@ def recognise(path: Path, options: Options, by_pattern: bool) -> Collection | No
     if not (path.is_dir() or path.is_file()):
         return None
     inner = inside_wrappers(path) if format != "images" else path
+    if with_targets := annotated.find(path, options, by_pattern):
+        return with_targets
 
     def arrays(name: str, find: Callable[[Path, Options], Collection | None]) -> Collection | None:
         found = find(inner, options) if format in (None, name) and options.label_pattern is None else None

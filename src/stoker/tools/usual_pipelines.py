@@ -5,6 +5,7 @@ Each is a function of an empty folder. `stoker warm` runs them to fill the cache
 
 import importlib.util
 import io
+import json
 import math
 from collections.abc import Callable
 from functools import partial
@@ -118,6 +119,23 @@ def regularisers(_: Path) -> None:
     _drain(data.map(v.ZCAWhitening().fit(data)).batch(4))
 
 
+def targets(folder: Path) -> None:
+    """Move masks of the usual types, boxes, keypoints and outlines with their images."""
+    root = _class_folders(folder)
+    person = {"image_id": 0, "category_id": 1, "bbox": [1, 1, 8, 8], "keypoints": [2, 2, 2]}
+    coco = {
+        "images": [{"id": 0, "file_name": "b/1.jpg", "height": _PHOTO_SIZE[0], "width": _PHOTO_SIZE[1]}],
+        "annotations": [person | {"segmentation": [[1, 1, 9, 1, 9, 9]]}],
+        "categories": [{"id": 1, "name": "person"}],
+    }
+    (file := root / "coco.json").write_text(json.dumps(coco))
+    _drain(stoker.open(file, task="instances").map(v.LetterBox(_SIDE), _NORMALIZE).batch(1))
+    _drain(stoker.open(file, task="keypoints").map(v.Resize(_SIDE), v.RandAugment()).batch(1))
+    for dtype in (np.uint8, np.uint16, np.int32, np.int64):
+        fields = {"image": _noise(_COUNT, _SIDE, _SIDE, 3), "mask": _noise(_COUNT, _SIDE, _SIDE).astype(dtype)}
+        _drain(stoker.source(fields).map(v.RandomCrop(_SIDE, padding=4), v.RandomRotation(10)).batch(4))
+
+
 def records(folder: Path) -> None:
     """Read Examples that are alike and others that vary, in both framings, and from object storage."""
     import fsspec
@@ -172,6 +190,7 @@ def pipelines() -> dict[str, Callable[[Path], None]]:
         "records": records,
         "small images": small_images,
         **(with_torch if importlib.util.find_spec("torchvision") else {}),
+        "masks, boxes and keypoints": targets,
         "colour operators": colours,
         "warps": warps,
         "float images": float_images,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from stoker.conventions import LABELS
 from stoker.data.chunk import Chunk
 from stoker.errors import UsageError
 from stoker.vision.fields import Context
@@ -18,10 +19,13 @@ _TARGET_NAMES = frozenset(
 _SHAPELESS = frozenset([int, float, bool, str, bytes, type(None)])
 
 
-def refuse_targets(fields: Mapping[Any, Any], context: Context, action: str) -> None:
-    """Raise if a field is known by its name to describe places in the image. `action` begins the message."""
+def refuse_targets(fields: Mapping[Any, Any], context: Context, action: str, can_move: bool = False) -> None:
+    """Raise if a field is known by its name to describe places in the image. `action` begins the message.
+
+    `can_move` says that the step would move it, if it were declared.
+    """
     if name := _first_target(fields, context):
-        raise UsageError(f"{action} {name!r}. {_remedy(name)}")
+        raise UsageError(f"{action} {name!r}. {_remedy(name, can_move)}")
 
 
 def _first_target(fields: Mapping[Any, Any], context: Context) -> str | None:
@@ -31,7 +35,8 @@ def _first_target(fields: Mapping[Any, Any], context: Context) -> str | None:
         if str(name) in context.fixed:
             continue
         is_map_of_labels = name == "label" and len(size) == 2 and tuple(getattr(value, "shape", ())[:2]) == size
-        if str(name).lower() in _TARGET_NAMES or is_map_of_labels:
+        is_declared = context.targets.get(name, LABELS) != LABELS
+        if str(name).lower() in _TARGET_NAMES or is_map_of_labels or is_declared:
             return str(name)
         inner = value[0] if isinstance(value, list) and value else value  # COCO lists its annotations
         if isinstance(inner, Mapping) and (found := _first_target(inner, context)):
@@ -40,7 +45,7 @@ def _first_target(fields: Mapping[Any, Any], context: Context) -> str | None:
 
 
 def warn_of_same_size(
-    fields: Mapping[Any, Any], size: Size, context: Context, action: str, is_batch: bool = False
+    fields: Mapping[Any, Any], size: Size, context: Context, action: str, is_batch: bool = False, can_move: bool = False
 ) -> None:
     """Warn once of each field that has the image's `size`. In a batch, first axes count the samples."""
     others = {name: value for name, value in fields.items() if name != context.image_field}
@@ -50,7 +55,7 @@ def warn_of_same_size(
             context.notices.warn_once(
                 ("field", name),
                 f"{action} {name!r}, which has the image's size ({size[0]} x {size[1]}), so the two would no longer "
-                f"match. {_remedy(name)}",
+                f"match. {_remedy(name, can_move)}",
             )
 
 
@@ -83,16 +88,17 @@ def _shape_of_lists(value: Any) -> Size:
     return tuple(shape) if isinstance(value, Number) else ()
 
 
-def other_fields(chunk: Chunk, context: Context) -> Sequence[Mapping[str, Any]]:
-    """Return each sample's fields, besides the image, that could have a size. It is empty if no sample has any."""
+def other_fields(chunk: Chunk, context: Context, moved: Collection[str]) -> Sequence[Mapping[str, Any]]:
+    """Return each sample's fields that stay behind and could have a size. It is empty if no sample has any."""
+    moved = {context.image_field, *moved}
     found: dict[int, dict[str, Any]] = {}
     for i, sample in enumerate(chunk.samples or ()):
         for name, value in sample.items():
-            if name != context.image_field and type(value) not in _SHAPELESS and name not in chunk.table:
+            if name not in moved and type(value) not in _SHAPELESS and name not in chunk.table:
                 found.setdefault(i, {})[name] = value
     for name, (column, indices) in list(chunk.table.items()):
         is_numbers = isinstance(column, np.ndarray) and not column.dtype.hasobject
-        if name == context.image_field or name in context.fixed or (is_numbers and np.ndim(column) < 3):  # type: ignore[arg-type]
+        if name in moved or name in context.fixed or (is_numbers and np.ndim(column) < 3):  # type: ignore[arg-type]
             continue
         if not isinstance(column, np.ndarray | list):
             chunk.set_field(name, _loaded(chunk, name))
@@ -110,9 +116,16 @@ def _loaded(chunk: Chunk, name: str) -> list[Any]:
     return values
 
 
-def _remedy(name: str) -> str:
-    argument = f'{name}="fixed"' if name.isidentifier() else f'**{{{name!r}: "fixed"}}'
-    return (
-        "Move both in a function of your own, or drop the field first. If it is meant to stay as it is, put "
-        f"vision.Fields({argument}) before this step."
-    )
+def declaration(name: str, kind: str) -> str:
+    """Return the source of the step that gives a field a kind."""
+    return f'vision.Fields({name}="{kind}")' if name.isidentifier() else f'vision.Fields(**{{{name!r}: "{kind}"}})'
+
+
+def _remedy(name: str, can_move: bool) -> str:
+    moving = "Move both in a function of your own, or drop the field first."
+    if can_move:
+        moving = (
+            f'To move it, say what it is, as with {declaration(name, "mask")}; other kinds are "image", "masks", '
+            '"boxes" (x1, y1, x2, y2 in pixels) and "keypoints". It must be a field of the sample itself, not nested.'
+        )
+    return f"{moving} If it is meant to stay as it is, put {declaration(name, 'fixed')} before this step."

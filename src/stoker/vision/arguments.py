@@ -90,6 +90,11 @@ def fill_values(fill: Any) -> tuple[float, ...]:
     return tuple(numbers("fill", values, (max(1, len(values)),), -math.inf, math.inf))
 
 
+def mask_fill_value(value: Any) -> float | None:
+    """Check a `mask_fill` argument."""
+    return None if value is None else numbers("mask_fill", value, (1,), -math.inf, math.inf)[0]
+
+
 def per_channel(name: str, values: Any, channels: int) -> NDArray[np.float64]:
     """Return one value for each channel, from as many or from a single one."""
     if len(values) not in (1, channels):

@@ -1,14 +1,14 @@
 """The stage that runs a chain's passes on a chunk, from wherever its images are to wherever they must go."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.data.chunk import Chunk, Rows
-from stoker.data.output.memory import BatchMemory
+from stoker.data.output.memory import BatchMemory, Pool
 from stoker.data.source import value_at
 from stoker.errors import DataError, UsageError
 from stoker.formats.images.encoded import EncodedImages
@@ -39,15 +39,13 @@ class FusedStage:
     def __init__(
         self, passes: list[Pass], name: str, context: Context, geometric: list[GeometricStep], is_random: bool
     ) -> None:
-        self._passes, self._name, self._checks = passes, name, SampleChecks(passes, name, context, geometric)
-        self._context, self._is_random = context, is_random
+        self.passes, self.name, self.checks = passes, name, SampleChecks(passes, name, context, geometric)
+        self.context, self._is_random = context, is_random
         self._field = self.replaces = context.image_field
         self._last_specs: list[ImageSpec] | None = None
         self._last_outcome: tuple[Any, list[ImageSpec], Render] | None = None
         self._for_any_size: dict[int, tuple[list[ImageSpec], Render] | None] = {}  # by the number of channels
-        # Images that come one by one are first brought together, by a window that does nothing if need be.
-        head = passes[0]
-        self._head, self._tail = (head, passes[1:]) if isinstance(head, Window) else (Window(), passes)
+        self._head, self._tail = _head_and_tail(passes)
 
     def chunk_size(self, columns: Mapping[str, Any]) -> int | None:
         images = columns.get(self._field)
@@ -57,56 +55,56 @@ class FusedStage:
         if not _is_stack(images):
             return None
         try:
-            specs = _specs(self._passes, ImageSpec.of(images.shape, images.dtype))
+            specs = _specs(self.passes, ImageSpec.of(images.shape, images.dtype))
         except (DataError, UsageError):
             return None
         return _CHUNK_PIXEL_BYTES // max(int(np.prod(spec.shape)) * spec.dtype.itemsize for spec in specs)
 
     def __call__(self, chunk: Chunk, batch: BatchMemory | None) -> None:
-        others = self._checks.other_fields(chunk)
-        rows = chunk.table.get(self._field)
-        if rows is None:
-            rows = Rows([sample[self._field] for sample in chunk.samples or ()], np.arange(len(chunk)))
-        column, indices = rows
+        others = self.checks.other_fields(chunk)
+        column, indices = rows = chunk.table.get(self._field) or self._rows_of_samples(chunk)
         if _is_stack(column):
             stack = ImageStack(column, indices)
             if others:
-                self._checks.warn_of_misaligned(chunk, others, [stack.spec[:2]] * len(others))
+                self.checks.warn_of_misaligned(chunk, others, [stack.spec[:2]] * len(others))
             self._run_stack(chunk, stack, batch)
             return
-        lazy: LazyImages
-        if isinstance(column, RaggedColumn):
-            lazy = CachedImages(column, indices)
-            if not others and self._run_alike(chunk, lazy, batch):
-                return
-        elif isinstance(column, EncodedImages) and not column.decoding.is_deep:
-            lazy = FileImages(chunk, column, indices.tolist())
+        lazy = self.images_of(chunk, rows)
+        if isinstance(lazy, CachedImages) and not others and self._run_alike(chunk, lazy, batch):
+            return
+        if isinstance(lazy, FileImages):
             if lazy.look_like_jpegs and not any(others) and self._run_files(chunk, lazy, batch):
                 return
             lazy.measure()
-        else:
-            arrays = chunk.each(self._name, lambda i: self._checks.as_image(value_at(column, indices[i])))
-            lazy = DecodedImages(arrays)
-            if any(array is not None and array.ndim > 3 for array in arrays):
-                self._checks.warn_of_misaligned(chunk, others, lazy.sizes, self._context.stack_kind == "batch")
-                chunk.set_field(self._field, chunk.each(self._name, lambda i: self._run_frames(chunk, i, arrays[i])))
-                return
-        self._checks.warn_of_misaligned(chunk, others, lazy.sizes)
-        self._run_lazy(chunk, lazy, batch)
+        is_batch = self.context.stack_kind == "batch" and isinstance(lazy, DecodedImages) and lazy.has_frames
+        self.checks.warn_of_misaligned(chunk, others, lazy.sizes, is_batch)
+        self.run_lazy(chunk, lazy, batch)
+
+    def _rows_of_samples(self, chunk: Chunk) -> Rows:
+        return Rows([sample[self._field] for sample in chunk.samples or ()], np.arange(len(chunk)))
+
+    def images_of(self, chunk: Chunk, rows: Rows | None = None) -> LazyImages:
+        """Return the chunk's images. Those that are files have not been measured yet."""
+        column, indices = rows or chunk.table.get(self._field) or self._rows_of_samples(chunk)
+        if isinstance(column, RaggedColumn):
+            return CachedImages(column, indices)
+        if isinstance(column, EncodedImages) and not column.decoding.is_deep:
+            return FileImages(chunk, column, indices.tolist())
+        return DecodedImages(chunk.each(self.name, lambda i: self.checks.as_image(value_at(column, indices[i]))))
 
     def _run_stack(self, chunk: Chunk, images: ImageStack, batch: BatchMemory | None) -> None:
         """Run the passes on images that are rows of one array."""
         try:
             if (known := self._last_specs) is None or known[0] != images.spec:
-                known = self._last_specs = _specs(self._passes, images.spec)
+                known = self._last_specs = _specs(self.passes, images.spec)
         except (DataError, UsageError) as error:
             for i in range(len(chunk)):
-                chunk.fail(i, self._name, error)
+                chunk.fail(i, self.name, error)
             return
         out = self._destination(batch, known[-1], chunk.slots)
-        _run(self._passes, known, images, chunk.keys, out)
+        _run(self.passes, known, images, chunk.keys, out)
         chunk.table[self._field] = Rows(*out)
-        chunk.clock.lap(self._name, len(chunk))
+        chunk.clock.lap(self.name, len(chunk))
 
     def _run_alike(self, chunk: Chunk, images: CachedImages, batch: BatchMemory | None) -> bool:
         """Run the passes on cached images, with no Python for each. Returns False unless all become alike, and can."""
@@ -131,13 +129,13 @@ class FusedStage:
         if self._tail:
             _run(self._tail, specs, rendered, chunk.keys, out)
         chunk.table[self._field] = Rows(*out)
-        chunk.clock.lap(self._name, count)
+        chunk.clock.lap(self.name, count)
         return True
 
     def _plan_for_any_size(self, channels: int) -> tuple[list[ImageSpec], Render] | None:
         """Return the passes' specs and the first one's renderer, if they do not depend on an image's size."""
         if self._head.fixes_size:
-            with contextlib.suppress(DataError, UsageError):  # `_run_lazy` raises it, with a sample's name
+            with contextlib.suppress(DataError, UsageError):  # `run_lazy` raises it, with a sample's name
                 spec = self._head.result(ImageSpec(_HUGE_SIDE, _HUGE_SIDE, channels, False))
                 return _specs(self._tail, spec), self._head.renderer(channels, False)
         return None
@@ -152,31 +150,31 @@ class FusedStage:
         specs, render = known
         out = self._destination(batch, specs[-1], chunk.slots)
         first = out if not self._tail or _all_in_place(self._tail) else ImageStack.empty(specs[0], len(chunk))
-        for i in files.render_jpegs(None, head, (specs[0].height, specs[0].width), render, first, self._name):
+        for i in files.render_jpegs(None, head, (specs[0].height, specs[0].width), render, first, self.name):
             if (pixels := files.whole(i)) is not None:
                 image, place, _ = single_part(pixels, i)
                 window = head.draw(chunk.keys[i : i + 1], np.array([pixels.shape[:2]]))
                 try:
                     head.window_spec(specs[0], window[0].tolist())
                 except DataError as error:
-                    chunk.fail(i, self._name, error)
+                    chunk.fail(i, self.name, error)
                     continue
                 render(image, place, window, ImageStack(first.array, first.rows[i : i + 1]))
-                chunk.clock.lap(self._name, 1)
+                chunk.clock.lap(self.name, 1)
         if self._tail:
             first.array[first.rows[list(chunk.leaving)]] = 0
             _run(self._tail, specs, first, chunk.keys, out)
-            chunk.clock.lap(self._name, 0)
+            chunk.clock.lap(self.name, 0)
         chunk.table[self._field] = Rows(*out)
         return True
 
-    def _run_frames(self, chunk: Chunk, i: int, array: Any) -> Any:
+    def _run_frames(self, chunk: Chunk, i: int, array: Any, passes: list[Pass]) -> Any:
         """Run the passes on one clip, whose frames share their draws, or one batch, whose members do not."""
-        leading, kind = array.shape[:-3], self._context.stack_kind
+        leading, kind = array.shape[:-3], self.context.stack_kind
         if len(leading) == 1 and kind is None and self._is_random:
-            self._context.notices.warn_once(
+            self.context.notices.warn_once(
                 "clip",
-                f'The "image" has four dimensions before any batch(n), so {self._name} takes it for a video clip, and '
+                f'The "image" has four dimensions before any batch(n), so {self.name} takes it for a video clip, and '
                 'gives all its frames the same random draws. If it is one, put vision.Fields(image="clip") before '
                 'this step. If it is a batch, put vision.Fields(image="batch") there, and each image gets its own.',
             )
@@ -184,51 +182,83 @@ class FusedStage:
         images, keys = ImageStack(frames, np.arange(len(frames))), np.full(len(frames), chunk.keys[i])
         if len(leading) == 2 or (leading and kind == "batch"):
             keys = derive_each(keys, images.rows // (len(frames) // leading[0]))
-        specs = _specs(self._passes, images.spec)
+        specs = _specs(passes, images.spec)
         out = ImageStack.empty(specs[-1], len(frames))
-        _run(self._passes, specs, images, keys, out)
-        chunk.clock.lap(self._name, len(frames))
+        _run(passes, specs, images, keys, out)
+        chunk.clock.lap(self.name, len(frames))
         return out.array.reshape(*leading, *specs[-1].shape)
 
-    def _run_lazy(self, chunk: Chunk, lazy: LazyImages, batch: BatchMemory | None) -> None:
-        """Run the passes on images of any sizes: draw their windows, then decode and render those that become alike."""
-        windows = self._head.draw(chunk.keys, lazy.sizes)
-        groups = _groups(chunk, lazy, windows)
+    def run_lazy(
+        self,
+        chunk: Chunk,
+        lazy: LazyImages,
+        batch: BatchMemory | None,
+        settled: Sequence[list[Pass]] | None = None,
+        pool: Pool | None = None,
+    ) -> None:
+        """Run the passes on images of any sizes: draw their windows, then decode and render those that become alike.
+
+        If the passes vary, `settled` has those of each sample. Results that the batch cannot take lie in the `pool`.
+        """
+        if isinstance(lazy, DecodedImages) and lazy.has_frames:
+            own = settled or [self.passes] * len(chunk)
+            chunk.set_field(self._field, chunk.each(self.name, lambda i: self._run_frames(chunk, i, lazy[i], own[i])))
+            return
+        groups: list[tuple[Window, list[Pass], list[int]]] = []
+        if settled is None:
+            windows = self._head.draw(chunk.keys, lazy.sizes)
+            groups += ((self._head, self._tail, members) for members in _groups(chunk, lazy, windows).values())
+        else:
+            windows = np.zeros((len(chunk), 2, w.FIELDS), np.int64)
+            groups += ((*_head_and_tail(own), [i]) for i, own in enumerate(settled) if i not in chunk.leaving)
+            for head, _, [i] in groups:
+                windows[i] = head.draw(chunk.keys[i : i + 1], lazy.sizes[i : i + 1])[0]
         results: list[Any] = [None] * len(chunk)
-        for (channels, planar, *_), members in groups.items():
+        in_batch = 0
+        for head, tail, members in groups:
+            channels, planar = lazy.kinds[members[0]]
             try:
-                spec = self._head.window_spec(ImageSpec(0, 0, channels, planar), windows[members[0]].tolist())
-                specs, render = _specs(self._tail, spec), self._head.renderer(channels, planar)
+                spec = head.window_spec(ImageSpec(0, 0, channels, planar), windows[members[0]].tolist())
+                specs, render = _specs(tail, spec), head.renderer(channels, planar)
             except (DataError, UsageError) as error:
                 for i in members:
-                    chunk.fail(i, self._name, error)
+                    chunk.fail(i, self.name, error)
                 continue
             chosen = slice(None) if len(members) == len(chunk) else members
-            out = self._destination(batch, specs[-1], chunk.slots[chosen])
-            first = out if _all_in_place(self._tail) else ImageStack.empty(spec, len(members))
+            out = self._destination(batch, specs[-1], chunk.slots[chosen], pool)
+            first = out if _all_in_place(tail) else ImageStack.empty(spec, len(members))
             rows = np.empty(len(chunk), np.int64)
             rows[chosen] = first.rows
             left = members
             if isinstance(lazy, FileImages):
-                left = lazy.render_jpegs(members, self._head, (spec.height, spec.width), render, first, self._name)
+                left = lazy.render_jpegs(members, head, (spec.height, spec.width), render, first, self.name)
             for images, places, some in lazy.pixels(left):
                 render(images, places, windows[some], ImageStack(first.array, rows[some]))
-                chunk.clock.lap(self._name, len(places))
-            if self._tail:
+                chunk.clock.lap(self.name, len(places))
+            if tail:
                 first.array[rows[list(chunk.leaving.intersection(members))]] = 0
-                _run(self._tail, specs, first, chunk.keys[chosen], out)
-                chunk.clock.lap(self._name, 0)
-            if len(members) == len(chunk):
-                chunk.table[self._field] = Rows(*out)
+                _run(tail, specs, first, chunk.keys[chosen], out)
+                chunk.clock.lap(self.name, 0)
+            in_batch += len(members) if batch and out.array is batch.arrays.get(self._field) else 0
+            if len(chunk) in (len(members), in_batch):
+                chunk.table[self._field] = Rows(out.array, chunk.slots if in_batch else out.rows)
                 return
             for i, row in zip(members, out.rows.tolist(), strict=True):
                 results[i] = out.array[row]
         chunk.set_field(self._field, results)
 
-    def _destination(self, batch: BatchMemory | None, spec: ImageSpec, slots: Indices) -> ImageStack:
+    def _destination(
+        self, batch: BatchMemory | None, spec: ImageSpec, slots: Indices, pool: Pool | None = None
+    ) -> ImageStack:
         """Return these slots of the batch if it can take such images, or else new memory."""
-        array = batch.claim(self._field, spec.shape, spec.dtype) if batch else None
-        return ImageStack.empty(spec, len(slots)) if array is None else ImageStack(array, slots)
+        if batch and (array := batch.claim(self._field, spec.shape, spec.dtype)) is not None:
+            return ImageStack(array, slots)
+        return ImageStack((pool or np).empty((len(slots), *spec.shape), spec.dtype), np.arange(len(slots)))
+
+
+def _head_and_tail(passes: list[Pass]) -> tuple[Window, list[Pass]]:
+    """Images that come one by one are first brought together, by a window that does nothing if need be."""
+    return (passes[0], passes[1:]) if isinstance(passes[0], Window) else (Window(), passes)
 
 
 def _groups(chunk: Chunk, lazy: LazyImages, windows: Indices) -> dict[tuple[Any, ...], list[int]]:

@@ -102,6 +102,10 @@ class DecodedImages(LazyImages):
         self._arrays = arrays
         specs = [_NOTHING if array is None else ImageSpec.of(array.shape, array.dtype) for array in arrays]
         self.sizes, self.kinds = np.array([spec[:2] for spec in specs]), [spec[2:4] for spec in specs]
+        self.has_frames = any(array is not None and array.ndim > 3 for array in arrays)  # a clip or a batch
+
+    def __getitem__(self, i: int) -> Any:
+        return self._arrays[i]
 
     def pixels(self, members: list[int]) -> Iterator[Part]:
         return (single_part(self._arrays[i], i) for i in members)

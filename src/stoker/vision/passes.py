@@ -1,12 +1,14 @@
 """A pass is one sweep over a stack of images. A chain of operators becomes as few of them as possible."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.kernels.array_types import Indices, Keys
+from stoker.kernels.array_types import Floats, Indices, Keys
+
+Size = tuple[int, int]  # height and width
 
 
 class Storage(NamedTuple):
@@ -63,16 +65,34 @@ class ImageStack(NamedTuple):
         return ImageStack(np.empty((count, *spec.shape), spec.dtype), np.arange(count))
 
 
-class Transforms(NamedTuple):
-    """One geometric step as it was drawn for each of N images. It is plain data, which any kind of field can apply.
+class Move(NamedTuple):
+    """One geometric step as it was drawn for one image. It is plain data, which any kind of field can follow.
 
-    Coordinates are continuous: pixel 0 covers 0 to 1. Point (x, y) of the result of image i shows point
-    `matrices[i] @ (x, y, 1)` of its source, so points and boxes move by the inverse. What lands outside the result is
-    lost, and what comes from outside the source is padding.
+    Coordinates are continuous: pixel 0 covers 0 to 1. Point (x, y) of the result shows point `matrix @ (x, y, 1)` of
+    the source, so points and boxes move by the inverse. What comes from outside the source is padding.
     """
 
-    matrices: NDArray[np.float64]  # N x 2 x 3
-    sizes: Indices  # N x 2: the height and width of each result
+    matrix: tuple[float, float, float, float, float, float]  # 2 x 3, row by row
+    size: Size  # of the result
+    border: int
+    fill: tuple[float, ...]
+    mask_fill: float | None  # None if the operator has not said
+    bilinear: bool = False  # of a warp
+    window: Indices | None = None  # if it is no warp, but crops, pads, resizes or flips
+    resizing: tuple[int, bool] | None = None  # of a window: its method, and whether it antialiases
+
+
+IDENTITY = 1.0, 0.0, 0.0, 0.0, 1.0, 0.0
+
+
+class Objects(Protocol):
+    """The objects of one sample, for operators whose draws depend on them."""
+
+    def boxes(self, operator: str) -> Floats:
+        """Return their boxes as they now are. Raises if the sample has none, naming the operator."""
+
+    def keep(self, kept: NDArray[np.bool_], operator: str) -> None:
+        """Drop the other objects, with all of their fields."""
 
 
 class Pass(ABC):
@@ -80,12 +100,21 @@ class Pass(ABC):
 
     works_in_place = False  # it keeps the spec, and may be given its input as `out`
 
+    @property
+    def varies(self) -> bool:
+        """Whether images of one size get different sizes. Such a pass must be `settled` for each before it runs."""
+        return False
+
+    def settled(self, key: int, size: Size, objects: Objects) -> "Pass":
+        """Return the pass that one image of this size goes through."""
+        return self
+
     def result(self, spec: ImageSpec) -> ImageSpec:
         """Return what images of this spec become, or raise if the pass cannot take them."""
         return spec
 
-    def transforms(self, keys: Keys, spec: ImageSpec) -> list[Transforms]:
-        """Return, in order, the geometric steps that `run` applies to such images with these keys."""
+    def moves(self, key: Keys, size: Size) -> list[Move]:
+        """Return, in order, the geometric steps that `run` applies to an image of this size with this one key."""
         return []
 
     @abstractmethod

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from stoker.errors import UsageError
 from stoker.kernels.array_types import Indices
 from stoker.kernels.image import window as w
+from stoker.kernels.image.affine import Matrices, warp
 from stoker.kernels.image.gather import gather, gather_floats, gather_scaled
 from stoker.kernels.image.output import convert
-from stoker.kernels.image.pixels import CONSTANT, flat_input, flat_output
+from stoker.kernels.image.pixels import CONSTANT, flat_input, flat_output, layout_of
 from stoker.kernels.image.planes import gather_planes
 from stoker.kernels.image.resample import resample, resample_floats, resample_scaled
 from stoker.kernels.simd import HAS_FLOAT16
@@ -122,6 +123,15 @@ def _float_renderer(kernel: Any, constants: Any, scale_bias: Any, storage: Stora
         store(floats, storage, out)
 
     return render
+
+
+def render_warps(
+    images: ImageStack, matrices: Matrices, bilinear: bool, border: int, fill: tuple[float, ...], out: ImageStack
+) -> None:
+    """Warp each image by its matrix, from output to source coordinates."""
+    spec, layouts = images.spec, (layout_of(images.array), layout_of(out.array))
+    sampling = bilinear, border, fill_for(fill, spec.channels, spec.planar)
+    warp(flat_input(images.array), layouts, images.rows, matrices, sampling, out.array.reshape(-1), out.rows)
 
 
 def store(floats: NDArray[np.float32], storage: Storage, out: ImageStack) -> None:

@@ -1,6 +1,6 @@
-"""What a chain of operators checks of its samples: that each has an image, and nothing that should move with it."""
+"""What a chain of operators checks of its samples: that each has an image, and nothing that it would leave behind."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,12 +31,12 @@ class SampleChecks:
         self._field = context.image_field
         self._plain_fields: tuple[str, ...] | None = None  # the last that were checked and held only numbers or vectors
 
-    def other_fields(self, chunk: Chunk) -> Sequence[Mapping[str, Any]]:
-        """Check a chunk's fields, and return those of each sample that can be judged only by its image's size."""
+    def other_fields(self, chunk: Chunk, moved: Collection[str] = ()) -> Sequence[Mapping[str, Any]]:
+        """Check the fields that are not `moved`, and return those that can be judged only by their image's size."""
         if (plain := _plain_fields(chunk, self._field)) is not None and plain == self._plain_fields:
             return ()
-        self._check_fields(chunk)
-        others = alignment.other_fields(chunk, self._geometric[0].context) if self._geometric else ()
+        self._check_fields(chunk, moved)
+        others = alignment.other_fields(chunk, self._geometric[0].context, moved) if self._geometric else ()
         self._plain_fields = plain
         return others
 
@@ -73,9 +73,10 @@ class SampleChecks:
         for i, fields in enumerate(others):
             for name, context, size in self._geometric if fields and i not in chunk.leaving else ():
                 met = size or tuple(map(int, sizes[i]))
-                alignment.warn_of_same_size(fields, met, context, f"{name} moves the image but not its", is_batch)
+                action = f"{name} moves the image but not its"
+                alignment.warn_of_same_size(fields, met, context, action, is_batch, can_move=True)
 
-    def _check_fields(self, chunk: Chunk) -> None:
+    def _check_fields(self, chunk: Chunk, moved: Collection[str]) -> None:
         """Raise if a sample has no image, or has a mask, boxes or keypoints that would be left behind."""
         for i, sample in enumerate(chunk.samples or [{}]):
             if not isinstance(sample, Mapping) or not (self._field in sample or self._field in chunk.table):
@@ -86,7 +87,8 @@ class SampleChecks:
             for step in self._geometric[:1]:
                 arrays = {name: c[0] if isinstance(c, np.ndarray) else None for name, (c, _) in chunk.table.items()}
                 action = f"{step.name} would move the image of {chunk.name(i)} but not its"
-                alignment.refuse_targets({**sample, **arrays}, step.context, action)
+                left = {name: value for name, value in {**sample, **arrays}.items() if name not in moved}
+                alignment.refuse_targets(left, step.context, action, can_move=True)
 
 
 def _plain_fields(chunk: Chunk, image_field: str) -> tuple[str, ...] | None:

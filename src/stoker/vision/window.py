@@ -1,5 +1,6 @@
 """The pass that crops, pads or resizes, flips and normalises at once, and the rule for what joins it."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,21 +9,26 @@ from stoker.errors import DataError, UsageError
 from stoker.kernels.array_types import Indices, Keys
 from stoker.kernels.image import window as w
 from stoker.kernels.image.pixels import HEIGHT, OFFSET, WIDTH
-from stoker.vision.passes import PLAIN_FLOATS, ImageSpec, ImageStack, Pass, Transforms
+from stoker.kernels.keys import derive_key
+from stoker.vision.passes import IDENTITY, PLAIN_FLOATS, ImageSpec, ImageStack, Move, Objects, Pass, Size
 from stoker.vision.render import Casting, Padding, Render, Resizing, Scaling, renderer, store
 
 CASTS_LAST = "Operators work on float32 with channels first. Put ToDtype after all the others."
-_ANY_KEY = np.zeros(1, np.uint64)
+_ANY_KEY, _ANY_IMAGE = np.zeros(1, np.uint64), ImageSpec(0, 0, 1, False)
+Rule = Callable[[int, Size, Objects], Sequence[float]]  # an instruction's arguments, from a key and what it meets
 
 
 class Window(Pass):
     """A pass of crops and flips, with at most one resize or padding, and then a scaling and a cast.
 
     `program` holds its instructions. `draw` reduces them to one window for each image, which `renderer` applies.
+    `rules` has, by row, those whose arguments are worked out for each image.
     """
 
     def __init__(self) -> None:
         self.program = np.empty((0, w.WIDTH))
+        self.rules: dict[int, Rule] = {}
+        self.mask_fill: float | None = None
         self.resizing: Resizing | None = None
         self.padding: Padding | None = None
         self.scaling: Scaling | None = None
@@ -54,13 +60,32 @@ class Window(Pass):
         # Draws move a window but never change its final size, so any key will do.
         return self.window_spec(spec, self.draw(_ANY_KEY, np.array([spec[:2]]))[0].tolist())
 
-    def transforms(self, keys: Keys, spec: ImageSpec) -> list[Transforms]:
-        """Return what selects from the source, and then the resize or padding with all that selects from its result."""
-        windows = self.draw(keys, np.array([spec[:2]])).transpose(2, 0, 1)
-        scale = windows[w.SOURCE_LENGTH] / windows[w.FULL_LENGTH] if self.resizing else 1
-        before = _run_as_transforms(windows[w.SOURCE_START], windows[w.SOURCE_STEP], windows[w.SOURCE_LENGTH], 1)
-        after = _run_as_transforms(windows[w.START] - windows[w.PAD_BEFORE], windows[w.STEP], windows[w.LENGTH], scale)
-        return [before, after]
+    @property
+    def varies(self) -> bool:
+        return bool(self.rules)
+
+    def with_program(self, program: Any) -> "Window":
+        """Return a window with the same effects and these instructions, none of which is left to a rule."""
+        window = Window.__new__(Window)
+        window.__dict__ = self.__dict__ | {"program": program, "rules": {}}
+        return window
+
+    def settled(self, key: int, size: Size, objects: Objects) -> "Window":
+        """Apply the rule of a window that has no other instruction."""
+        program = self.program.copy()
+        arguments = self.rules[0](derive_key(key, int(program[0, 1])), size, objects)
+        program[0, 2 : 2 + len(arguments)] = arguments
+        return self.with_program(program)
+
+    def moves(self, key: Keys, size: Size) -> list[Move]:
+        """Return the one move of a single operator's window. It would hide a crop that a padding follows."""
+        [drawn] = self.draw(key, np.array([size]))
+        axes = drawn.tolist()
+        result = self.window_spec(_ANY_IMAGE, axes)[:2]
+        (yy, y0), (xx, x0) = (_line_of(axis, self.resizing is not None) for axis in axes)
+        if (matrix := (xx, 0.0, x0, 0.0, yy, y0)) == IDENTITY and result == size:
+            return []
+        return [Move(matrix, result, *(self.padding or Padding()), self.mask_fill, False, drawn, self.resizing)]
 
     def run(self, images: ImageStack, keys: Keys, out: ImageStack) -> None:
         spec = images.spec
@@ -83,11 +108,16 @@ class Window(Pass):
         return renderer((self.resizing, self.padding, self.scaling, self.casting), channels, planar)
 
 
-def _run_as_transforms(start: Indices, step: Indices, length: Indices, scale: Any) -> Transforms:
-    """Express runs of pixels, each argument N x 2 with rows first, as matrices. A reversed run starts at a far edge."""
-    matrices = np.zeros((len(start), 2, 3))
-    matrices[:, [1, 0], [1, 0]], matrices[:, ::-1, 2] = step * scale, (start + (step < 0)) * scale
-    return Transforms(matrices, length)
+def _line_of(axis: list[int], is_resized: bool) -> tuple[float, float]:
+    """Return the slope and the offset from result to source along one axis. A reversed run starts at a far edge."""
+    scale = axis[w.SOURCE_STEP] * (axis[w.SOURCE_LENGTH] / axis[w.FULL_LENGTH] if is_resized else 1.0)
+    start = axis[w.START] + (axis[w.STEP] < 0) - axis[w.PAD_BEFORE]
+    return scale * axis[w.STEP], axis[w.SOURCE_START] + (axis[w.SOURCE_STEP] < 0) + scale * start
+
+
+def instruction(*numbers: float) -> list[float]:
+    """Return a row of a window's program: a code, a salt and arguments."""
+    return [*numbers, *[0.0] * (w.WIDTH - len(numbers))]
 
 
 class Chain:
@@ -117,12 +147,14 @@ class Chain:
         return window
 
     @staticmethod
-    def _instruct(window: Window, *instruction: float) -> None:
-        window.program = np.vstack([window.program, np.pad(instruction, (0, w.WIDTH - len(instruction)))])
+    def _instruct(window: Window, *numbers: float, rule: Rule | None = None) -> None:
+        if rule is not None:
+            window.rules[len(window.program)] = rule
+        window.program = np.vstack([window.program, instruction(*numbers)])
 
-    def select(self, code: int, salt: int, *args: float) -> None:
-        """Append a crop to a fixed size, or a flip. These commute with scaling, so they always join."""
-        self._instruct(self._window(for_new_pixels=False), code, salt, *args)
+    def select(self, code: int, salt: int, *args: float, rule: Rule | None = None) -> None:
+        """Append a crop or a flip. These commute with scaling, so they always join."""
+        self._instruct(self._window(for_new_pixels=False), code, salt, *args, rule=rule)
 
     def resize(self, resizing: Resizing, code: int, *args: float, crop: tuple[float, ...] = ()) -> None:
         """Append a resize, after a `crop` of random size if one is given. The two share a window, so no pass ends
@@ -134,11 +166,25 @@ class Chain:
             self._instruct(window, *crop)
         self._instruct(window, code, 0, *args)
 
-    def pad(self, padding: Padding, code: int, *args: float) -> None:
+    def resize_by(self, rule: Rule, salt: int, resizing: Resizing) -> None:
+        """Append a resize to the height and width that a rule gives."""
+        window = self._window(for_new_pixels=True)
+        window.resizing, self.least_size = resizing, (0, 0)
+        self._instruct(window, w.RESIZE, salt, rule=rule)
+
+    def pad(
+        self,
+        padding: Padding,
+        mask_fill: float | None,
+        code: int,
+        *args: float,
+        rule: Rule | None = None,
+        salt: int = 0,
+    ) -> None:
         """Append a padding."""
         window = self._window(for_new_pixels=True)
-        window.padding = padding
-        self._instruct(window, code, 0, *args)
+        window.padding, window.mask_fill = padding, mask_fill
+        self._instruct(window, code, salt, *args, rule=rule)
 
     def scale(self, scaling: Scaling) -> None:
         """Append a normalisation."""

@@ -11,7 +11,6 @@ import numpy as np
 from stoker.data.chunk import Chunk, Failure
 from stoker.data.exec.executor import BatchResult, BatchTask, Parts
 from stoker.data.exec.runtime import Runtime, TaskContext
-from stoker.data.output.collate import collate
 from stoker.data.output.memory import BatchMemory
 from stoker.data.output.tree import size_in_bytes
 from stoker.data.run.program import Program, name_of
@@ -129,7 +128,7 @@ class Assignment(BatchTask):
             return entries[i][0].name(entries[i][1])
 
         if batch.collate is None:
-            value = collate(samples, name_at, task.runtime.pool, batch.pad)
+            value = batch.objects.collate(samples, name_at, task.runtime.pool, batch.pad)
             return {**value, **placed} if placed else value
         try:
             return task.call_once(batch.collate, samples, derive_key(int(entries[0][0].keys[entries[0][1]]), -7))

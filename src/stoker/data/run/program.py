@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.conventions import sample_check_for
+from stoker.conventions import BOXES, LABELS, MASK, USUAL_KINDS, object_count, sample_check_for
 from stoker.data.chunk import Chunk, Rows, Stage
 from stoker.data.exec.runtime import Guard
 from stoker.data.output.memory import BatchMemory
@@ -196,13 +196,18 @@ class _Relabelling:
     """The stage that gives a part of a concat the labels of the merged classes."""
 
     def __init__(self, step: Relabel) -> None:
-        self._merged = step.merged
+        self._merged, self._count = step.merged, len(step.labels)
+        self._mask_type = np.min_scalar_type(step.labels.max(initial=0))
 
     def chunk_size(self, columns: Mapping[str, Any]) -> int:
         return ENDLESS
 
     def __call__(self, chunk: Chunk, batch: BatchMemory | None) -> None:
         rows = chunk.table.get("label")
+        if rows is None and LABELS in chunk.table and BOXES in chunk.table:  # the image stays encoded
+            column, indices = chunk.table[LABELS]
+            chunk.set_field(LABELS, chunk.each("concat", lambda i: self._merged(np.asarray(column[indices[i]], int))))
+            return
         if rows is not None and isinstance(rows.column, list) and all(type(each) is int for each in rows.column):
             rows = Rows(np.array(rows.column), rows.indices)
         if rows is not None and isinstance(rows.column, np.ndarray):
@@ -214,6 +219,13 @@ class _Relabelling:
     def _relabelled(self, sample: Any) -> Any:
         if isinstance(sample, Mapping) and "label" in sample:
             return {**sample, "label": int(self._merged(int(sample["label"])))}
+        if isinstance(sample, Mapping) and LABELS in sample and object_count(sample, USUAL_KINDS) is not None:
+            return {**sample, LABELS: self._merged(np.asarray(sample[LABELS], int))}
+        if isinstance(sample, Mapping) and np.ndim(sample.get(MASK, 0)) == 2:
+            mask = np.asarray(sample[MASK])
+            is_class = mask < self._count  # a larger value, such as 255, marks pixels to ignore
+            merged = np.where(is_class, self._merged(mask * is_class), mask)
+            return {**sample, MASK: merged.astype(np.promote_types(mask.dtype, self._mask_type))}
         if isinstance(sample, tuple | list) and len(sample) == 2:
             return like(sample, (sample[0], int(self._merged(int(sample[1])))))
         raise UsageError(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, TypeGuard, cast
 
 import numpy as np
 
 from stoker.data.chunk import Chunk, Stage
+from stoker.data.output.objects import ObjectFields
 from stoker.data.source import Classes, Source
 from stoker.data.spec.sources import Reiterable
 from stoker.data.spec.steps import Step, StreamStep
@@ -32,6 +33,8 @@ class Operator(Placed, ABC):
     _needs_batches = False
     _is_idle = False  # it only tells later steps something, and is never run
     _must_be_last = ""  # why no operator can follow it
+    _kinds: Mapping[str, str] = {}  # what it says that fields are, as in `conventions`
+    _moves_targets = False  # it moves or drops masks, boxes and keypoints
     _parses = False  # it makes the fields of samples, which may then vary in length
 
     @staticmethod
@@ -124,6 +127,7 @@ class Batch(Step):
     drop_last: bool
     collate: Callable[[list[Any]], Any] | None
     pad: float | None = None
+    objects: ObjectFields = field(default_factory=ObjectFields, compare=False)
 
     def order_text(self, is_stream: bool) -> str:
         return "batch"

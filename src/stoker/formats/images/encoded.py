@@ -79,6 +79,30 @@ class EncodedImages(ABC):
         return decode(self.encoded(index), self.decoding)
 
 
+class CheckedImages(EncodedImages):
+    """The images of another column, which must fit their annotations. `check(index, size)` raises if one does not."""
+
+    def __init__(self, images: EncodedImages, check: Callable[[int, tuple[int, int]], None]) -> None:
+        self._images, self.check, self.decoding = images, check, images.decoding
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def encoded(self, index: int) -> bytes:
+        return self._images.encoded(index)
+
+    def paths(self, indices: list[int]) -> list[bytes] | None:
+        return self._images.paths(indices)
+
+    def in_one_buffer(self, indices: list[int]) -> tuple[Bytes, Indices] | None:
+        return self._images.in_one_buffer(indices)
+
+    def __getitem__(self, index: int) -> Pixels:
+        pixels = self._images[index]
+        self.check(index, pixels.shape[:2])
+        return pixels
+
+
 class EncodedList(EncodedImages):
     """A column of encoded images that are in memory."""
 

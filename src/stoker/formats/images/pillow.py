@@ -43,12 +43,12 @@ def decode(data: bytes, decoding: Decoding, name: str = "") -> Pixels:
     """Decode a whole image, or raise a DataError that says what is wrong. `name` is what a warning calls it."""
     if not data:
         raise DataError(f"the file is empty. {_REMEDY}")
-    with _faults_explained(data):
+    with faults_explained(data):
         image = opened(data)
         has_low_bytes = decoding.scale_deep and _has_low_bytes(image)
         if decoding.draft:
             image.draft(None, (decoding.draft, decoding.draft))
-        _load(image, decoding.exif)
+        load(image, decoding.exif)
         if not (decoding.scale_deep or image.mode == "P"):
             image = image.convert(decoding.mode)
         if has_low_bytes and (decoding.bits or decoding.is_deep):
@@ -60,13 +60,13 @@ def decode(data: bytes, decoding: Decoding, name: str = "") -> Pixels:
 
 def is_deep(data: bytes) -> bool:
     """Whether the image has more than 8 bits in a channel, going by its header."""
-    with _faults_explained(data):
+    with faults_explained(data):
         image = opened(data)
         return image.mode.startswith(("I", "F")) or _has_low_bytes(image)
 
 
 @contextlib.contextmanager
-def _faults_explained(data: bytes) -> Iterator[None]:
+def faults_explained(data: bytes) -> Iterator[None]:
     """Turn Pillow's exceptions into DataErrors that name a remedy."""
     try:
         yield
@@ -83,7 +83,8 @@ def _faults_explained(data: bytes) -> Iterator[None]:
         raise DataError(f"the image is {state} ({error}). {_REMEDY}") from error
 
 
-def _load(image: Image.Image, exif: bool) -> None:
+def load(image: Image.Image, exif: bool) -> None:
+    """Decode an opened image, and with `exif` turn it upright."""
     image.load()
     if exif:
         ImageOps.exif_transpose(image, in_place=True)
@@ -135,7 +136,7 @@ def _with_low_bytes(high: Image.Image, data: bytes, exif: bool) -> NDArray[np.ui
     image.tile = [
         tile._replace(args=(other, *tile.args[1:]) if isinstance(tile.args, tuple) else other) for tile in image.tile
     ]
-    _load(image, exif)
+    load(image, exif)
     low = np.asarray(image)[..., [1, 1, 1, 3]] if bands == "LA" else np.asarray(image)
     return np.asarray(np.asarray(high, np.uint16) << 8 | low, np.uint16)
 

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.kernels.array_types import Bytes, Indices, Keys
-from stoker.kernels.jit import helper, kernel
+from stoker.kernels.jit import helper, inline, kernel
 from stoker.kernels.randomness import below, derive, uniform
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)  # rows of `ranges`; NaN turns one off
+ALWAYS = -1.0
+Factors = NDArray[np.float64]  # one for each change
 
 
 @helper
@@ -65,6 +67,52 @@ def _turn_hue(red: Bytes, green: Bytes, blue: Bytes, turn: int) -> None:
         red[p], green[p], blue[p] = np.int32(value if sector == 5 else r), np.int32(g), np.int32(b)
 
 
+@helper
+def _recolour(image: Bytes, channels: int, changes: Indices, factors: Factors, order: Indices, out: Bytes) -> None:
+    """Make these changes to an image of 1 or 3 channels, and write its channels to `out` in this order."""
+    size, pixels = len(image), len(image) // channels
+    planes = np.empty(size, np.uint8)
+    step = pixels if channels == 3 else 0  # a grey image is its own three planes
+    red, green, blue = planes[:pixels], planes[step : step + pixels], planes[2 * step :]
+    if channels == 3:
+        for p in range(pixels):
+            red[p], green[p], blue[p] = image[3 * p], image[3 * p + 1], image[3 * p + 2]
+    else:
+        for p in range(pixels):
+            red[p] = image[p]
+    for change in changes:
+        factor = factors[change]
+        if factor != factor or (change >= SATURATION and channels == 1):
+            continue
+        if change == HUE:
+            _turn_hue(red, green, blue, int(factor * 255))
+        elif change == SATURATION:
+            _saturate(red, green, blue, np.float32(factor))
+        else:
+            total = 0
+            for p in range(pixels if change == CONTRAST else 0):
+                total += luma(red[p], green[p], blue[p])
+            base = int(total / pixels + 0.5)
+            for p in range(size):
+                planes[p] = blend(base, planes[p], np.float32(factor))
+    first, second, third = planes[order[0] * step :], planes[order[1] * step :], planes[order[2] * step :]
+    if channels == 3:
+        for p in range(pixels):
+            out[3 * p], out[3 * p + 1], out[3 * p + 2] = first[p], second[p], third[p]
+    else:
+        for p in range(pixels):
+            out[p] = red[p]
+
+
+@inline
+def _shuffle(key: Any, items: Indices) -> None:
+    """Fill `items` with their own indices in a random order."""
+    for n in range(len(items)):
+        other = below(key, n, n + 1)
+        items[n] = items[other]
+        items[other] = n
+
+
 @kernel
 def jitter(
     source: Bytes,
@@ -74,46 +122,31 @@ def jitter(
     keys: Keys,
     salt: int,
     ranges: NDArray[np.float64],
+    chance: float,
     out: Bytes,
     slots: Indices,
 ) -> None:
-    """Write image `rows[i]`, of 1 or 3 channels, to image `slots[i]` with the changes in a random order."""
+    """Write image `rows[i]`, of 1 or 3 channels, to image `slots[i]` with changes by random amounts.
+
+    If `chance` is `ALWAYS`, all are made, in a random order. Otherwise each is made with that probability, with the
+    contrast second or last, and so is a shuffle of the channels.
+    """
     size = pixels * channels
-    planes, order = np.empty(size, np.uint8), np.empty(4, np.int64)
-    # A grey image is its own three planes.
-    green_at, blue_at = (pixels, 2 * pixels) if channels == 3 else (0, 0)
-    red, green, blue = planes[:pixels], planes[green_at : green_at + pixels], planes[blue_at:]
+    changes, factors, order = np.empty(4, np.int64), np.empty(4), np.empty(3, np.int64)
     for i in range(len(rows)):
         key = derive(keys[i], salt)
-        image, target = source[rows[i] * size :], out[slots[i] * size :]
-        if channels == 3:
-            for p in range(pixels):
-                red[p], green[p], blue[p] = image[3 * p], image[3 * p + 1], image[3 * p + 2]
-        else:
-            for p in range(pixels):
-                red[p] = image[p]
-        for n in range(4):
-            other = below(key, n, n + 1)
-            order[n] = order[other]
-            order[other] = n
-        for change in order:
-            factor = uniform(key, 4 + change, ranges[change, 0], ranges[change, 1])
-            if factor != factor or (change >= SATURATION and channels == 1):
-                continue
-            if change == HUE:
-                _turn_hue(red, green, blue, int(factor * 255))
-            elif change == SATURATION:
-                _saturate(red, green, blue, np.float32(factor))
-            else:
-                total = 0
-                for p in range(pixels if change == CONTRAST else 0):
-                    total += luma(red[p], green[p], blue[p])
-                base = int(total / pixels + 0.5)
-                for p in range(size):
-                    planes[p] = blend(base, planes[p], np.float32(factor))
-        if channels == 3:
-            for p in range(pixels):
-                target[3 * p], target[3 * p + 1], target[3 * p + 2] = red[p], green[p], blue[p]
-        else:
-            for p in range(pixels):
-                target[p] = red[p]
+        _shuffle(key, changes)
+        order[0], order[1], order[2] = 0, 1, 2
+        for change in range(4):
+            factors[change] = uniform(key, 4 + change, ranges[change, 0], ranges[change, 1])
+        if chance != ALWAYS:
+            for change in range(4):
+                changes[change] = change
+                factors[change] = factors[change] if uniform(key, 8 + change, 0.0, 1.0) < chance else np.nan
+            if below(key, 12, 2):
+                changes[1], changes[2], changes[3] = SATURATION, HUE, CONTRAST
+            if uniform(key, 13, 0.0, 1.0) < chance:
+                _shuffle(derive(key, 14), order)
+        _recolour(
+            source[rows[i] * size : (rows[i] + 1) * size], channels, changes, factors, order, out[slots[i] * size :]
+        )

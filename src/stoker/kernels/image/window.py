@@ -24,6 +24,7 @@ RESIZE = 4  # height, width
 RESIZE_SHORT = 5  # shorter side or 0, limit of the longer side or 0
 PAD = 6  # top, left, bottom, right, then a height and width to reach by adding the lack on both sides
 PAD_CENTER = 7  # a height and width to reach by adding half the lack on each side
+CROP_AT = 8  # top, left, height, width
 WIDTH = 8
 
 # A window has these fields for each axis, rows first.
@@ -126,8 +127,10 @@ def draw_into(windows: Indices, program: NDArray[np.float64], keys: Keys, sizes:
                 if uniform(key, 0, 0.0, 1.0) < args[1]:
                     axis[START] += (axis[LENGTH] - 1) * axis[STEP]
                     axis[STEP] = -axis[STEP]
-            elif code == CROP_AREA:
-                box = _draw_area(key, height, width, args)
+            elif code in (CROP_AREA, CROP_AT):
+                box = int(args[0]), int(args[1]), int(args[2]), int(args[3])
+                if code == CROP_AREA:
+                    box = _draw_area(key, height, width, args)
                 for a in range(2):
                     _crop(window[a], box[a], box[2 + a])
             elif code <= CROP_RANDOM:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from stoker.data.spec.arguments import one_of
-from stoker.errors import UsageError
 from stoker.kernels.array_types import Keys
 from stoker.kernels.image import affine, pixels
 from stoker.vision import arguments
@@ -39,6 +38,7 @@ class RandomAffine(WarpOperator):
         subpixel: Do not round the shift to whole pixels. torchvision has no such argument.
         fill_mode: What lies outside the image: "constant" (`fill`), "nearest" (the edge pixel), "reflect" (a mirror
             image, edge pixel included) or "wrap". torchvision has no such argument.
+        mask_fill: The value outside a "mask". By default 255, or what `Fields` has said.
     """
 
     _keeps_shape = True
@@ -55,6 +55,7 @@ class RandomAffine(WarpOperator):
         *,
         subpixel: bool = False,
         fill_mode: str = "constant",
+        mask_fill: float | None = None,
     ) -> None:
         ranges = self._ranges = np.zeros((6, 2))  # with shifts as shares of the image's sides
         ranges[affine.ANGLE] = _angles("degrees", degrees, (2,))
@@ -73,6 +74,7 @@ class RandomAffine(WarpOperator):
         self._centre = None if center is None else arguments.numbers("center", center, (2,), -math.inf, math.inf)
         self._border = _FILL_MODES[one_of("fill_mode", fill_mode, list(_FILL_MODES))]
         self._fill, self._subpixel = arguments.fill_values(fill), bool(subpixel)
+        self._mask_fill = arguments.mask_fill_value(mask_fill)
 
     def _draw(self, keys: Keys, height: int, width: int) -> affine.Matrices:
         ranges = self._ranges.copy()
@@ -88,9 +90,10 @@ class RandomRotation(RandomAffine):
     Args:
         degrees: The range of the angle, or one number for that much either way.
         interpolation: "nearest" or "bilinear".
-        expand: It must be False, so that the image keeps its size.
+        expand: Whether the result is made large enough to hold all of the image. `center` then has no effect.
         center: The (x, y) to rotate about, in place of the image's centre.
         fill: The value outside the image: one number, or one for each channel.
+        mask_fill: As for `RandomAffine`.
     """
 
     def __init__(
@@ -100,12 +103,11 @@ class RandomRotation(RandomAffine):
         expand: bool = False,
         center: Sequence[float] | None = None,
         fill: float | Sequence[float] = 0,
+        *,
+        mask_fill: float | None = None,
     ) -> None:
-        if expand:
-            raise UsageError(
-                "RandomRotation has no expand=True, which would give each image a size of its own. Put vision.Pad "
-                "before it to keep the corners, or wrap torchvision's RandomRotation in vision.Apply."
-            )
         least, most = arguments.interval("degrees", _angles("degrees", degrees, (2,)))
         interpolation = arguments.warp_interpolation("RandomRotation", interpolation)
-        super().__init__((-most, -least), interpolation=interpolation, fill=fill, center=center)
+        center = None if expand else center
+        super().__init__((-most, -least), interpolation=interpolation, fill=fill, center=center, mask_fill=mask_fill)
+        self._expands, self._keeps_shape = bool(expand), not expand

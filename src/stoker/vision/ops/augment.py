@@ -14,11 +14,11 @@ from stoker.errors import UsageError
 from stoker.kernels.array_types import Keys
 from stoker.kernels.image import augment as a
 from stoker.kernels.image.erase import erase
-from stoker.kernels.image.pixels import flat_input, layout_of
+from stoker.kernels.image.pixels import CONSTANT, flat_input, layout_of
 from stoker.vision import arguments
 from stoker.vision.ops.base import ImageOperator
 from stoker.vision.ops.color import require_bytes
-from stoker.vision.passes import ImageSpec, ImageStack, Pass, Transforms
+from stoker.vision.passes import IDENTITY, ImageSpec, ImageStack, Move, Pass, Size
 from stoker.vision.window import Chain
 
 _MOST_BINS = 10_000
@@ -51,20 +51,18 @@ class _Augment(Pass):
         arguments.fill_for(self.fill, spec.channels, planar=False)
         return spec
 
-    def _draw(self, keys: Keys, spec: ImageSpec) -> a.Draws:
-        magnitudes = _magnitudes(self.limits, self.bins, spec.height, spec.width)[:, slice(*self.chosen)]
+    def _draw(self, keys: Keys, size: Size) -> a.Draws:
+        magnitudes = _magnitudes(self.limits, self.bins, *size)[:, slice(*self.chosen)]
         return a.draw_changes(keys, self.salt, self.count, np.ascontiguousarray(magnitudes))
 
-    def transforms(self, keys: Keys, spec: ImageSpec) -> list[Transforms]:
-        changes, amounts = self._draw(keys, spec)
-        drawn = zip(changes.T.flat, amounts.T.flat, strict=True)
-        matrices = [a.matrix_of(int(change), float(amount), spec.height, spec.width) for change, amount in drawn]
-        sizes = np.tile(spec[:2], (len(keys), 1))
-        return [Transforms(step, sizes) for step in np.reshape(matrices, (self.count, len(keys), 2, 3))]
+    def moves(self, key: Keys, size: Size) -> list[Move]:
+        [changes], [amounts] = self._draw(key, size)
+        matrices = (a.matrix_of(*drawn, *size) for drawn in zip(changes.tolist(), amounts.tolist(), strict=True))
+        return [Move(each, size, CONSTANT, self.fill, None, self.bilinear) for each in matrices if each != IDENTITY]
 
     def run(self, images: ImageStack, keys: Keys, out: ImageStack) -> None:
         spec, source, layout = images.spec, flat_input(images.array), layout_of(images.array)
-        draws, fill = self._draw(keys, spec), arguments.fill_for(self.fill, spec.channels, planar=False)
+        draws, fill = self._draw(keys, spec[:2]), arguments.fill_for(self.fill, spec.channels, planar=False)
         a.augment(source, layout, images.rows, draws, self.bilinear, fill, out.array.reshape(-1), out.rows)
 
 

@@ -17,7 +17,10 @@ from stoker.vision.fields import Context, InContext
 from stoker.vision.fusion import FusedStage
 from stoker.vision.rehearsal import rehearsals
 from stoker.vision.sample_checks import GeometricStep
-from stoker.vision.window import Chain
+from stoker.vision.targets.parts import InBatches, InViews
+from stoker.vision.targets.sample import Targets
+from stoker.vision.targets.stage import TargetStage, TargetStep
+from stoker.vision.window import Chain, Window
 
 
 class ImageOperator(InContext, Operator):
@@ -27,6 +30,7 @@ class ImageOperator(InContext, Operator):
     """
 
     _moves_pixels = False
+    _drops = False  # it drops objects
     _keeps_shape = False  # it is meant to keep the image's size and type, so `RandomApply` takes it
     _arguments: dict[str, Any]  # of the constructor, by name, for `repr`
 
@@ -43,30 +47,52 @@ class ImageOperator(InContext, Operator):
 
     @property
     def _may_warn(self) -> bool:
-        return self._moves_pixels or self._is_random
+        return self._moves_targets or self._is_random
+
+    @property
+    def _moves_targets(self) -> bool:  # type: ignore[override]
+        return self._moves_pixels or self._drops
 
     @abstractmethod
     def _add_to(self, chain: Chain, salt: int) -> None:
         """Append this operator's work. Its random draws must depend on `salt`."""
 
+    def _edit(self, targets: Targets) -> None:
+        """Change a sample's targets, after they have followed this operator's passes."""
+
     @staticmethod
     def _fuse(chain: Sequence[tuple[ImageOperator, int]]) -> Stage:
         operators = [operator for operator, _ in chain]
         context = next((each for each in operators if each._may_warn), operators[0])._context or Context()
-        lowered, geometric = Chain(), list[GeometricStep]()
+        lowered, geometric, steps = Chain(), list[GeometricStep](), list[TargetStep]()
         for operator, salt in chain:
             size = lowered.least_size if all(lowered.least_size) else None
+            name, own_context = type(operator).__name__, operator._context or context
             if operator._moves_pixels and (size or not geometric):
-                geometric.append(GeometricStep(type(operator).__name__, operator._context or context, size))
+                geometric.append(GeometricStep(name, own_context, size))
+            if operator._moves_targets:
+                operator._add_to(alone := Chain(), salt)
+                is_float = any(isinstance(each, Window) and (each.scaling or each.casting) for each in lowered.passes)
+                steps.append(TargetStep(name, own_context, alone.passes, operator._edit, operator._drops, is_float))
             operator._add_to(lowered, salt)
-        name = " + ".join(type(operator).__name__ for operator in operators)
-        stage = FusedStage(lowered.passes, name, context, geometric, any(each._is_random for each in operators))
-        expect(stage, rehearsals(lowered.passes))
+        name, passes = " + ".join(type(operator).__name__ for operator in operators), lowered.passes or [Window()]
+        is_random = any(each._is_random for each in operators)
+
+        def stage_in(own: Context) -> TargetStage:
+            return TargetStage(FusedStage(passes, name, own, geometric, is_random), steps)
+
+        stage: Stage = stage_in(context)
+        if context.stack_kind == "batch":
+            stage = InBatches(stage_in(context), stage_in(context.within_batch()))
+        if context.views:
+            stage = InViews(stage, context)
+        expect(stage, rehearsals(passes))
         return stage
 
     def __repr__(self) -> str:
         shown = (
             f"{name}=<array of shape {value.shape}>" if isinstance(value, np.ndarray) else f"{name}={value!r}"
             for name, value in self._arguments.items()
+            if name != "mask_fill" or value is not None
         )
         return f"{type(self).__name__}({', '.join(shown)})"

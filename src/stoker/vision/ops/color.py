@@ -12,7 +12,7 @@ from stoker.data.spec.arguments import whole_number
 from stoker.errors import UsageError
 from stoker.kernels.array_types import Keys
 from stoker.kernels.effects.tones import solarize, to_grey
-from stoker.kernels.image.color import jitter
+from stoker.kernels.image.color import ALWAYS, jitter
 from stoker.kernels.image.pixels import flat_input
 from stoker.vision import arguments
 from stoker.vision.ops.base import ImageOperator
@@ -47,15 +47,17 @@ def require_bytes(operator: str, spec: ImageSpec) -> None:
 class _Jitter(Pass):
     ranges: NDArray[np.float64]
     salt: int
+    chance: float = ALWAYS
 
     def result(self, spec: ImageSpec) -> ImageSpec:
-        require_bytes("ColorJitter", spec)
+        require_bytes("ColorJitter" if self.chance == ALWAYS else "RandomPhotometricDistort", spec)
         return spec
 
     def run(self, images: ImageStack, keys: Keys, out: ImageStack) -> None:
         height, width, channels = images.spec[:3]
         source, target = flat_input(images.array), out.array.reshape(-1)
-        jitter(source, height * width, channels, images.rows, keys, self.salt, self.ranges, target, out.rows)
+        draws = keys, self.salt, self.ranges, self.chance
+        jitter(source, height * width, channels, images.rows, *draws, target, out.rows)
 
 
 def _range(name: str, amount: Any, neutral: float, low: float, high: float) -> tuple[float, float]:
@@ -82,6 +84,27 @@ class ColorJitter(ImageOperator):
 
     def _add_to(self, chain: Chain, salt: int) -> None:
         chain.add(_Jitter(self._ranges, salt))
+
+
+class RandomPhotometricDistort(ColorJitter):
+    """Change colours as SSD does: brightness, contrast, saturation, hue and the order of the channels.
+
+    Each change is made with probability `p`. The other arguments are as for `ColorJitter`.
+    """
+
+    def __init__(
+        self,
+        brightness: Amount = (0.875, 1.125),
+        contrast: Amount = (0.5, 1.5),
+        saturation: Amount = (0.5, 1.5),
+        hue: Amount = (-0.05, 0.05),
+        p: float = 0.5,
+    ) -> None:
+        super().__init__(brightness, contrast, saturation, hue)
+        [self._probability] = arguments.numbers("p", p, (1,), 0, 1)
+
+    def _add_to(self, chain: Chain, salt: int) -> None:
+        chain.add(_Jitter(self._ranges, salt, self._probability))
 
 
 class _Triple(Pass):

@@ -21,8 +21,14 @@ _PADDING_MODES = {
 }
 
 
-def _resizing(interpolation: str, antialias: bool | None) -> Resizing:
-    return Resizing(arguments.METHODS[interpolation], bool(antialias))
+class Resizer(ImageOperator):
+    """An operator that resizes."""
+
+    _moves_pixels = True
+
+    def _interpolate_by(self, interpolation: Any, antialias: bool | None) -> None:
+        name = self._arguments["interpolation"] = arguments.interpolation_named(interpolation)
+        self._resizing = Resizing(arguments.METHODS[name], bool(antialias))
 
 
 def _margins(padding: Size) -> tuple[int, int, int, int]:
@@ -38,7 +44,7 @@ def _padding(mode: str, fill: Any) -> Padding:
     return Padding(_PADDING_MODES[one_of("padding_mode", mode, list(_PADDING_MODES))], arguments.fill_values(fill))
 
 
-class Resize(ImageOperator):
+class Resize(Resizer):
     """Resize the image.
 
     Args:
@@ -47,8 +53,6 @@ class Resize(ImageOperator):
         max_size: The limit of the longer side, if `size` is one number or None.
         antialias: Whether to widen the filter when shrinking, as Pillow does.
     """
-
-    _moves_pixels = True
 
     def __init__(
         self,
@@ -62,8 +66,7 @@ class Resize(ImageOperator):
         self._exact = len(arguments.listed(size)) == 2
         if self._limit and (self._exact or self._limit <= self._size[0]):
             raise UsageError(f"max_size needs size to be one number below it, but they are {max_size} and {size}.")
-        interpolation = self._arguments["interpolation"] = arguments.interpolation_named(interpolation)
-        self._resizing = _resizing(interpolation, antialias)
+        self._interpolate_by(interpolation, antialias)
 
     def _add_to(self, chain: Chain, salt: int) -> None:
         if self._exact:
@@ -74,16 +77,19 @@ class Resize(ImageOperator):
 
 
 class CenterCrop(ImageOperator):
-    """Crop the middle of the image to `size`, one number or `(height, width)`. A smaller image is padded with zeros."""
+    """Crop the middle of the image to `size`, one number or `(height, width)`. A smaller image is padded with zeros.
+
+    `mask_fill` is as for `RandomCrop`.
+    """
 
     _moves_pixels = True
 
-    def __init__(self, size: Size) -> None:
-        self._size = arguments.size_pair(size)
+    def __init__(self, size: Size, *, mask_fill: float | None = None) -> None:
+        self._size, self._mask_fill = arguments.size_pair(size), arguments.mask_fill_value(mask_fill)
 
     def _add_to(self, chain: Chain, salt: int) -> None:
         if any(wanted > sure for wanted, sure in zip(self._size, chain.least_size, strict=True)):
-            chain.pad(Padding(), w.PAD_CENTER, *self._size)
+            chain.pad(Padding(), self._mask_fill, w.PAD_CENTER, *self._size)
         chain.select(w.CROP_CENTER, salt, *self._size)
         chain.least_size = self._size
 
@@ -93,11 +99,19 @@ class Pad(ImageOperator):
 
     _moves_pixels = True
 
-    def __init__(self, padding: Size, fill: float | Sequence[float] = 0, padding_mode: str = "constant") -> None:
+    def __init__(
+        self,
+        padding: Size,
+        fill: float | Sequence[float] = 0,
+        padding_mode: str = "constant",
+        *,
+        mask_fill: float | None = None,
+    ) -> None:
         self._margins, self._padding = _margins(padding), _padding(padding_mode, fill)
+        self._mask_fill = arguments.mask_fill_value(mask_fill)
 
     def _add_to(self, chain: Chain, salt: int) -> None:
-        chain.pad(self._padding, w.PAD, *self._margins)
+        chain.pad(self._padding, self._mask_fill, w.PAD, *self._margins)
         if all(chain.least_size):
             (height, width), (top, left, bottom, right) = chain.least_size, self._margins
             chain.least_size = top + height + bottom, left + width + right
@@ -112,6 +126,7 @@ class RandomCrop(ImageOperator):
         pad_if_needed: Whether to pad an image that is smaller than `size`, which is otherwise an error.
         fill: The value of constant padding: one number, or one for each channel.
         padding_mode: "constant", "edge", "reflect" or "symmetric".
+        mask_fill: The value of constant padding in a "mask". By default 255, or what `Fields` has said.
     """
 
     _moves_pixels = _is_random = True
@@ -123,19 +138,22 @@ class RandomCrop(ImageOperator):
         pad_if_needed: bool = False,
         fill: float | Sequence[float] = 0,
         padding_mode: str = "constant",
+        *,
+        mask_fill: float | None = None,
     ) -> None:
+        self._mask_fill = arguments.mask_fill_value(mask_fill)
         self._size = arguments.size_pair(size)
         self._margins = *_margins(0 if padding is None else padding), *(self._size if pad_if_needed else (0, 0))
         self._padding = _padding(padding_mode, fill)
 
     def _add_to(self, chain: Chain, salt: int) -> None:
         if any(self._margins):
-            chain.pad(self._padding, w.PAD, *self._margins)
+            chain.pad(self._padding, self._mask_fill, w.PAD, *self._margins)
         chain.select(w.CROP_RANDOM, salt, *self._size)
         chain.least_size = self._size
 
 
-class RandomResizedCrop(ImageOperator):
+class RandomResizedCrop(Resizer):
     """Crop a random part of the image, and resize it.
 
     Args:
@@ -146,7 +164,7 @@ class RandomResizedCrop(ImageOperator):
         antialias: As for `Resize`.
     """
 
-    _moves_pixels = _is_random = True
+    _is_random = True
 
     def __init__(
         self,
@@ -158,8 +176,7 @@ class RandomResizedCrop(ImageOperator):
     ) -> None:
         self._size = arguments.size_pair(size)
         self._ranges = *arguments.interval("scale", scale, 0), *arguments.positive_interval("ratio", ratio)
-        interpolation = self._arguments["interpolation"] = arguments.interpolation_named(interpolation)
-        self._resizing = _resizing(interpolation, antialias)
+        self._interpolate_by(interpolation, antialias)
 
     def _add_to(self, chain: Chain, salt: int) -> None:
         chain.resize(self._resizing, w.RESIZE, *self._size, crop=(w.CROP_AREA, salt, *self._ranges))

@@ -11,7 +11,7 @@ from stoker.kernels.effects.choice import choose_images, copy_images
 from stoker.kernels.image.pixels import flat_input
 from stoker.vision import arguments
 from stoker.vision.ops.base import ImageOperator
-from stoker.vision.passes import ImageSpec, ImageStack, Pass, Transforms
+from stoker.vision.passes import ImageSpec, ImageStack, Move, Pass, Size
 from stoker.vision.window import Chain
 
 
@@ -32,13 +32,9 @@ class Conditional(Pass):
                 )
         return spec
 
-    def transforms(self, keys: Keys, spec: ImageSpec) -> list[Transforms]:
-        chosen, own_keys = choose_images(keys, self.salt, self.probability)
-        return [
-            Transforms(np.where(chosen[:, None, None], matrices, np.eye(2, 3)), sizes)
-            for step in self.passes
-            for matrices, sizes in step.transforms(own_keys, spec)
-        ]
+    def moves(self, key: Keys, size: Size) -> list[Move]:
+        [is_chosen], own_key = choose_images(key, self.salt, self.probability)
+        return [move for step in self.passes for move in step.moves(own_key, size)] if is_chosen else []
 
     def run(self, images: ImageStack, keys: Keys, out: ImageStack) -> None:
         chosen, own_keys = choose_images(keys, self.salt, self.probability)

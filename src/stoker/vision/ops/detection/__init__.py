@@ -1,0 +1,1 @@
+"""The operators of the recipes for detection and segmentation."""

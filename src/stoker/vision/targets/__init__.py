@@ -1,0 +1,1 @@
+"""The fields that move with an image: masks, boxes, keypoints and further images."""
