@@ -61,6 +61,7 @@ nav:
       - guides/storage.md
       - guides/inspecting.md
       - guides/augmenting.md
+      - guides/targets.md
       - guides/jpeg.md
       - guides/workers.md
       - guides/bench.md

@@ -1,8 +1,8 @@
 """Time one recipe in this process and print the figures as JSON. `run.py` starts it."""
 
-import importlib
 import json
 import os
+import pkgutil
 import sys
 import time
 
@@ -45,7 +45,7 @@ def consume(batches, seconds, after_each=lambda: None):
 
 
 def main(work_name, recipe, folder, workers, seconds):
-    work = importlib.import_module(work_name)
+    work = pkgutil.resolve_name(work_name)
     batches = getattr(work, recipe)(folder, int(workers))
     check(next(batches), work)
     consume(batches, WARM_UP_S)

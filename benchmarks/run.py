@@ -4,9 +4,9 @@ python benchmarks/run.py --photos CLASS_FOLDERS --cifar CIFAR10_BINARY_FOLDER
 """
 
 import argparse
-import importlib
 import json
 import os
+import pkgutil
 import statistics
 import subprocess
 import sys
@@ -17,6 +17,7 @@ import footprint
 import one_line
 import remote
 import scaling
+import targets
 import workers
 
 from stoker.host.cores import available_cores
@@ -43,7 +44,7 @@ def measure(work, recipe, folder, options):
 
 
 def compare(name, folder, options):
-    work = importlib.import_module(name)
+    work = pkgutil.resolve_name(name)
     recipes = [r for r in work.RECIPES if not options.only or r.__name__ in ("stoker", *options.only)]
     runs, problems = {recipe: [] for recipe in recipes}, {}
     for turn in range(options.rounds):
@@ -80,7 +81,8 @@ def main():
     parser.add_argument("--photos", help="a folder with one subfolder of JPEGs for each class")
     parser.add_argument("--cifar", help="a folder of CIFAR-10's binary batches")
     every_row = ON_PHOTOS + ON_CIFAR + workers.ROWS + one_line.ROWS + remote.ROWS + [footprint.ROW, scaling.ROW]
-    parser.add_argument("--work", nargs="+", choices=every_row, help="default: all")
+    parser.add_argument("--coco", help="a folder with COCO's val2017 and its annotations")
+    parser.add_argument("--work", nargs="+", choices=every_row + targets.ROWS, help="default: all")
     parser.add_argument("--only", nargs="+", metavar="RECIPE", help="the peers to run; default: all")
     parser.add_argument("--workers", type=int, default=available_cores())
     parser.add_argument("--rounds", type=int, default=3)
@@ -88,6 +90,7 @@ def main():
     options = parser.parse_args()
     os.environ["STOKER_COMPILE"] = "wait"  # or a run could be timed while a library stands in for a kernel
     folders = dict.fromkeys(ON_PHOTOS, options.photos) | dict.fromkeys(ON_CIFAR, options.cifar)
+    folders |= dict.fromkeys(targets.ROWS, options.coco and targets.prepared(options.coco))
     chosen = {name: folder for name, folder in folders.items() if folder and name in (options.work or folders)}
     rows = [row for row in workers.ROWS if row in (options.work or workers.ROWS)]  # these make their own data
     possible = one_line.ROWS if options.photos else one_line.WITHOUT_PHOTOS

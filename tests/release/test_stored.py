@@ -79,3 +79,12 @@ def test_a_seek_index(v1, command):
     assert path.read_bytes() == (v1 / "seek.v1.notes").read_bytes()
     [cut] = epoch(stoker.open("large").map(vision.CenterCrop(20)))
     assert np.array_equal(cut["image"], np.asarray(Image.open("large/0.jpg"))[70:90, 70:90])
+
+
+def test_cached_annotations(v1):
+    from stoker.sources.annotated.caching import load
+
+    kept = load(v1 / "annotations.v1.arrays", "digest")
+    assert (kept.names(), kept.classes, kept.of_images["image_id"].tolist()) == (["a.jpg"], ["cat"], [5])
+    assert (kept.of_objects["boxes"].tolist(), kept.numbers.tolist()) == ([[0, 0, 3, 2]], [1, 2, 3])
+    assert [(each.image, each.outcome) for each in kept.problems] == [(0, "clipped")]

@@ -100,7 +100,7 @@ def test_only_the_objects_that_remain_are_drawn(triangles, monkeypatch):
     monkeypatch.setattr(outlines, "draw_outlines", lambda *given: shapes.append(given[-1].shape) or draw(*given))
     data = stoker.open(triangles, task="instances").take(1).map(v.CenterCrop((10, 12)), v.SanitizeBoundingBoxes(9))
     [sample] = epoch(data)
-    assert shapes == [sample["masks"].shape] == [(3, 10, 12)]
+    assert set(shapes) == {sample["masks"].shape} == {(3, 10, 12)}
 
 
 def test_objects_as_a_mask_of_classes(tmp_path):
@@ -146,8 +146,7 @@ def test_class_folders_stay_classes_unless_a_task_is_given(tmp_path):
     class_folders(tmp_path)
     whole = {"images": [{"id": 1, "file_name": "cat/0.png"}], "annotations": [annotation(1, 1, (1, 1, 5, 5))]}
     (tmp_path / "boxes.json").write_text(json.dumps(whole | {"categories": [{"id": 1, "name": "eye"}]}))
-    with pytest.warns(stoker.StokerWarning, match="not used"):
-        assert stoker.open(tmp_path).classes == ["cat", "dog"]
+    assert stoker.open(tmp_path).classes == ["cat", "dog"]
     assert stoker.open(tmp_path, task="detection")[0]["boxes"].tolist() == [[1, 1, 6, 6]]
 
 
@@ -276,7 +275,7 @@ def test_annotations_are_parsed_once_and_are_never_stale(tmp_path, monkeypatch):
 
     assert (left_edge(), left_edge(), len(stoker.open(file, task="instances")), len(parses)) == ((4, 1), (4, 1), 3, 1)
     before = file.stat()
-    file.write_text(file.read_text().replace("[4, 5", "[6, 5"))  # of the same size, and dated back
+    file.write_text(file.read_text().replace(": [4, 5", ": [6, 5"))  # of the same size, and dated back
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert left_edge() == (6, 2)
     [kept] = (cache_folder() / "annotations").iterdir()

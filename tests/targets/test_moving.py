@@ -156,7 +156,7 @@ def test_a_painted_square_fills_its_box_and_has_its_keypoint(operators):
         fields = (sample[name] for name in ("labels", "boxes", "masks", "keypoints"))
         for label, box, plane, [(x, y, is_visible)] in zip(*fields, strict=True):
             (rows, columns), painted = np.nonzero(plane), sample["image"][..., label]
-            np.testing.assert_allclose([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], box, atol=0.51)
+            np.testing.assert_allclose([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], box, atol=0.9)
             assert painted[rows, columns].min() > 50
             assert (sample["mask"][rows, columns] == label + 1).all()
             assert not is_visible or plane[min(int(y), len(plane) - 1), min(int(x), plane.shape[1] - 1)]

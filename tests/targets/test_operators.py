@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 
 import stoker
 from stoker import vision as v
+from stoker.formats.images import encoded
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 BOXES = np.float32([[5, 4, 25, 20], [30, 10, 58, 38], [12, 25, 20, 33]])
@@ -117,19 +118,20 @@ def test_a_mosaic_names_or_replaces_a_bad_partner(tmp_path, fresh):
     data = stoker.open(file, task="instances").map(v.Mosaic(32))
     with pytest.raises(stoker.StokerError, match=r"Mosaic joins it with .*6\.jpg"):
         epoch(data.take(5))
-    kept = epoch(data, on_error="skip")
-    assert len(kept) == 5
-    assert plain(epoch(data, on_error="skip", workers=1, processes=True)) == plain(kept)
+    kept = epoch(data.batch(6), on_error="skip")
+    assert kept[0]["image_id"].tolist() == [1, 2, 3, 4, 5]
+    assert plain(epoch(data.batch(6), on_error="skip", workers=1, processes=True)) == plain(kept)
 
 
-def test_views_are_drawn_apart_from_one_decode(tmp_path):
+def test_views_are_drawn_apart_from_one_decode(tmp_path, monkeypatch):
+    decoded, decode = [], encoded.decode
+    monkeypatch.setattr(encoded, "decode", lambda *given: decoded.append(1) or decode(*given))
     for n in range(8):
         save(tmp_path / f"{n}.jpg", photo(40, 50, seed=n))
     chain, files = [v.RandomResizedCrop(16), v.ColorJitter(0.4)], stoker.open(tmp_path)
     data = files.map(v.Views(chain, chain, v.CenterCrop(8), []), v.Normalize(0, 1)).batch(8)
-    with stoker.Loader(data) as loader:
-        [batch] = loader
-        assert next(each.samples for each in loader._stats.stages() if each.name == "decode") == 8
+    [batch] = epoch(data, workers=0)
+    assert len(decoded) == 8
     assert plain(batch) == plain(data[0])
     first, second, small, whole = batch["image"]
     assert (type(batch["image"]), first.shape, second.shape) == (tuple, (8, 3, 16, 16), (8, 3, 16, 16))

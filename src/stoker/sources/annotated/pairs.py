@@ -11,7 +11,7 @@ from stoker.conventions import MASK
 from stoker.data.spec.sources import Columns
 from stoker.errors import DataError, warn
 from stoker.sources.annotated.annotations import NO_IMAGE, SEGMENTATION, Problem
-from stoker.sources.annotated.places import are_classes, folders_in, some_files
+from stoker.sources.annotated.places import are_classes, folders_in, holds_masks, some_files
 from stoker.sources.annotated.samples import AnnotatedSamples, MaskFiles, report
 from stoker.sources.collection import Collection, Usage, split_named
 from stoker.sources.image_files import samples_of
@@ -112,11 +112,6 @@ def _is_named_as_mask(name: str) -> bool:
     return is_image(name) and bool(_MASK_ENDING.search(_stem(name)))
 
 
-def _holds_masks(name: str) -> bool:
-    words = words_in(re.sub("(?i)annot$", " ann", name))  # as in CamVid's trainannot
-    return is_target_folder(" ".join(words)) and not {"depth", "depths"}.intersection(words)
-
-
 def _family(name: str) -> list[str]:
     """Return the words of a folder's name that do not say what its files are, as `train` in `train_masks`."""
     words = words_in(re.sub("(?i)annot$", "", name))
@@ -127,8 +122,8 @@ def _family(name: str) -> list[str]:
 def _sides_in(folder: Path, is_asked_for: bool) -> Iterator[_Split]:
     """Yield the subfolders of images that have a subfolder of masks beside them."""
     names = folders_in(folder)
-    masks = [name for name in names if _holds_masks(name) and holds_images(folder / name)]
-    others = [name for name in names if not is_target_folder(name) and not _holds_masks(name)] if masks else []
+    masks = [name for name in names if holds_masks(name) and holds_images(folder / name)]
+    others = [name for name in names if not is_target_folder(name) and not holds_masks(name)] if masks else []
     others = [name for name in others if holds_images(folder / name)]
     for name in others:
         own = [each for each in masks if _family(each) == _family(name)]

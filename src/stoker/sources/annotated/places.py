@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
-from stoker.sources.layout import class_folders, is_container, is_target_folder, split_in
+from stoker.sources.layout import class_folders, is_container, is_target_folder, split_in, words_in
 from stoker.sources.tables.lookup import evenly_spaced
 from stoker.storage.file_list import FileList
 from stoker.storage.files import entries, is_there, is_visible, may_list
@@ -34,11 +35,17 @@ def some_files(folder: Path, most: int | None) -> list[str]:
     return _scan(folder, False, most)
 
 
+def holds_masks(name: str) -> bool:
+    """Whether a folder's name says that its images are masks."""
+    words = words_in(re.sub("(?i)annot$", " ann", name))  # as in CamVid's trainannot
+    return is_target_folder(" ".join(words)) and not {"depth", "depths"}.intersection(words)
+
+
 def are_classes(root: Path) -> bool:
     """Whether a folder, or one of its splits, has class folders. It is then read by those, unless a task is given."""
     for folder in (root, *(root / name for name in folders_in(root) if split_in(name))):
         names = class_folders(folder) if len(folders_in(folder)) > 1 else []
-        if sum(not (split_in(name) or is_container(name) or is_target_folder(name)) for name in names) > 1:
+        if sum(not (split_in(name) or is_container(name) or holds_masks(name)) for name in names) > 1:
             return True
     return False
 
