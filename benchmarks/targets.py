@@ -1,7 +1,7 @@
 """Images with targets: the rows of `run.py --coco FOLDER`. Run by itself, it times reopening a large COCO file.
 
-FOLDER has the official layout: `val2017` and `annotations/instances_val2017.json`. Each row is a class of recipes, which
-yield batches of images without end, and make the targets' batches too.
+FOLDER has the official layout: `val2017` and `annotations/instances_val2017.json`. Each row is a class of recipes,
+which yield batches of images without end, and make the targets' batches too.
 """
 
 import atexit
@@ -384,9 +384,8 @@ def time_opening():
     theirs = "from pycocotools.coco import COCO", "COCO(sys.argv[1])"
     with tempfile.TemporaryDirectory() as folder:
         file, environment = write_large(Path(folder)), os.environ | {"STOKER_CACHE": f"{folder}/cache"}
-        print(
-            f"{file.stat().st_size / 1e6:.0f} MB\n\n| Reader | Seconds | MB held | MB at the peak |\n| --- | ---: | ---: | ---: |"
-        )
+        print(f"{file.stat().st_size / 1e6:.0f} MB\n")
+        print("| Reader | Seconds | MB held | MB at the peak |\n| --- | ---: | ---: | ---: |")
         for title, (imports, call) in {"Stoker, first": ours, "Stoker, again": ours, "pycocotools": theirs}.items():
             command = [sys.executable, "-c", OPENING.format(imports=imports, call=call), file]
             printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout

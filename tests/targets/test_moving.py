@@ -60,7 +60,7 @@ def drawn_by(operators, samples):
 
 
 def as_torchvision(operator, drawn, value, fill):
-    """Move a Pillow image or torchvision's boxes by torchvision's own functions, with the parameters that were drawn."""
+    """Move a Pillow image or torchvision's boxes by torchvision's functions, with the parameters that were drawn."""
     (origin, far), size, given = drawn[0], list(drawn[1]), operator._arguments
     (x, y), (across, down), (height, width) = origin, np.subtract(far, origin) / 100, F.get_size(value)
     if isinstance(operator, v.RandomRotation):
@@ -178,14 +178,14 @@ def test_policies_move_targets_and_colours_do_not():
 
 
 RECIPES = {
-    "ssd": [v.RandomPhotometricDistort(), v.RandomZoomOut(9), v.RandomIoUCrop(), v.RandomHorizontalFlip(), v.Resize((32, 32))],
+    "ssd": [v.RandomPhotometricDistort(), v.RandomZoomOut(9), v.RandomIoUCrop(), FLIP, v.Resize((32, 32))],
     "jitter": [v.ScaleJitter(48), v.RandomCrop(48, pad_if_needed=True, fill=7), v.RandomHorizontalFlip()],
     "multi-scale": [v.RandomShortestSize([24, 40], 50), v.RandomHorizontalFlip()],
     "yolo": [v.Mosaic(48, p=0.7), v.RandomAffine(5, (0.1, 0.1), interpolation="bilinear"), v.ColorJitter(0.2)],
     "mirrored": [v.Pad(5, padding_mode="reflect"), v.RandomRotation(30, expand=True), v.LetterBox(40)],
     "floats": [v.Normalize(0.5, 0.5), v.RandomZoomOut(-1), v.RandomResizedCrop(20)],
     "views": [v.Views([v.RandomResizedCrop(20), v.RandomHorizontalFlip()], v.RandomIoUCrop()), v.Resize((9, 9))],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -82,7 +82,23 @@ class BatchMemory:
     def __init__(self, size: int, pool: Pool) -> None:
         self.size, self.pool, self.nbytes = size, pool, 0
         self.arrays: dict[str, NDArray[Any]] = {}
+        self._parts: dict[int, BatchMemory] = {}
         self._lock = threading.Lock()
+
+    def part(self, number: int) -> "BatchMemory":
+        """Return the memory for one item of the fields that are tuples."""
+        return self._parts.setdefault(number, BatchMemory(self.size, self.pool))
+
+    def tuples_in(self, samples: list[Any]) -> dict[str, tuple[Any, ...]]:
+        """Return the batch of each field whose items lie in the parts, for all of these samples."""
+        parts = [self._parts[number].arrays for number in sorted(self._parts)]
+        found = {field: tuple(each.get(field) for each in parts) for field in (parts[0] if parts else ())}
+
+        def lies_in(value: Any, arrays: tuple[Any, ...]) -> bool:
+            bases = [id(getattr(item, "base", None)) for item in value] if type(value) is tuple else []
+            return bases == [array is not None and id(array) for array in arrays]
+
+        return {name: each for name, each in found.items() if all(lies_in(one.get(name), each) for one in samples)}
 
     def claim(self, field: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any] | None:
         """Return the batch's array for a field, or None if another chunk has given it another shape or type."""

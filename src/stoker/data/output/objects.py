@@ -75,7 +75,7 @@ def _first_view(value: Any) -> Any:
 
 
 def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, list) or getattr(value, "ndim", 0) else None
+    return len(value) if isinstance(value, list) or getattr(value, "ndim", 0) > 0 else None
 
 
 def _differ(values: list[Any]) -> bool:

@@ -128,6 +128,8 @@ class Assignment(BatchTask):
             return entries[i][0].name(entries[i][1])
 
         if batch.collate is None:
+            if memory is not None and (tuples := memory.tuples_in(samples)):
+                samples, placed = [sample | dict.fromkeys(tuples) for sample in samples], placed | tuples
             value = batch.objects.collate(samples, name_at, task.runtime.pool, batch.pad)
             return {**value, **placed} if placed else value
         try:

@@ -154,7 +154,7 @@ class Builder:
         name = f"object {self._names[number]}" + (f" of {self._file}" if self._file else "")
         return problem._replace(image=int(images[number]), detail=f"{name} {problem.detail}")
 
-    def _mark(self, which: NDArray[np.bool_], kind: str, found: Any, outcome: str = "", about: str = BOXES) -> None:
+    def _mark(self, which: Any, kind: str, found: Any, outcome: str = "", about: str = BOXES) -> None:
         """Record a problem of these objects, which `found(number)` describes. Without an outcome, it is a fault."""
         for number in np.flatnonzero(which).tolist():
             self._noted.append((number, Problem(kind, NO_IMAGE, found(number), outcome or _MEND, not outcome, about)))

@@ -64,7 +64,7 @@ def _wait_for_next_tick(stamps: list[Any]) -> None:
 
 def _write(out: BinaryIO, annotations: Annotations, digest: str, stamps: Stamps) -> None:
     header: dict[str, Any] = {"digest": digest, "stamps": stamps, "values": {}, "arrays": []}
-    pieces, size = [], 0
+    pieces, size = list[Any](), 0
     for name, value in ((each.name, getattr(annotations, each.name)) for each in fields(annotations)):
         if not isinstance(value, np.ndarray):
             header["values"][name] = {} if isinstance(value, dict) else value

@@ -31,7 +31,9 @@ class Views(InContext, Operator):
     _context: Context
 
     def __init__(self, *chains: ImageOperator | Sequence[ImageOperator]) -> None:
-        self._chains = [list(chain) if isinstance(chain, list | tuple) else [chain] for chain in chains]
+        self._chains: list[list[Any]] = [
+            list(chain) if isinstance(chain, list | tuple) else [chain] for chain in chains
+        ]
         if not chains:
             raise UsageError("Views takes a chain of operators for each view, as in Views(chain, chain).")
         for step in (step for chain in self._chains for step in chain if not isinstance(step, ImageOperator)):
@@ -83,4 +85,4 @@ class _Viewing:
             chunk.clock.lap("decode", len(chunk))
             chunk.sweep()
         if len(chunk):
-            run_views(chunk, self._stages, self._salt, self._context, are_apart=False)
+            run_views(chunk, batch, self._stages, self._salt, self._context, are_apart=False)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -85,7 +86,8 @@ class _Warp(Pass):
         return replace(self, canvas=(int(height), int(width)))
 
     def moves(self, key: Keys, size: Size) -> list[Move]:
-        operator, matrix = self.operator, tuple(self._draw(key, size).ravel().tolist())
+        matrix: Any = tuple(self._draw(key, size).ravel().tolist())
+        operator = self.operator
         result, mask_fill = self.canvas or operator._output_size(*size), operator._mask_fill
         return [Move(matrix, result, operator._border, operator._fill, mask_fill, operator._bilinear)]
 

@@ -82,7 +82,14 @@ class InBatches:
         chunk.samples = chunk.each(self._single.name, run)
 
 
-def run_views(chunk: Chunk, stages: Sequence[Stage | None], salt: int, context: Context, are_apart: bool) -> None:
+def run_views(
+    chunk: Chunk,
+    batch: BatchMemory | None,
+    stages: Sequence[Stage | None],
+    salt: int,
+    context: Context,
+    are_apart: bool,
+) -> None:
     """Run a stage for each view, with draws of its own, and make a tuple of each field that has views.
 
     If they `are_apart`, those fields are tuples already. Otherwise all views begin from the same values.
@@ -91,7 +98,7 @@ def run_views(chunk: Chunk, stages: Sequence[Stage | None], salt: int, context: 
     viewed = [context.image_field, *targets_among(names, context)]
     before: list[Any] = chunk.each("reading", lambda i: fields_of(chunk, i, names)) if are_apart else []
     if are_apart:
-        first = next(filter(None, before), {})
+        first: dict[str, Any] = next(filter(None, before), {})
         viewed = [name for name, value in first.items() if type(value) is tuple and len(value) == len(stages)]
         viewed = [name for name in viewed if name not in context.fixed]
     keys, parts = derive_each(chunk.keys, np.full(count, salt)), list[Chunk]()
@@ -101,7 +108,7 @@ def run_views(chunk: Chunk, stages: Sequence[Stage | None], salt: int, context: 
         for name in viewed if are_apart else ():
             part.set_field(name, [each and each[name][number] for each in before])
         if stage is not None:
-            stage(part, None)
+            stage(part, batch and batch.part(number))
     # A field of no known kind has views too, once one of them has dropped some of its rows.
     viewed += [name for name in names if name not in viewed and any(_is_changed(chunk, each, name) for each in parts)]
 
@@ -144,6 +151,6 @@ class InViews:
     def __call__(self, chunk: Chunk, batch: BatchMemory | None) -> None:
         field = self._context.image_field
         if isinstance(views := _value(chunk, 0, field) if _has(chunk, 0, field) else None, tuple):
-            run_views(chunk, [self._stage] * len(views), _LATER_VIEWS_SALT, self._context, are_apart=True)
+            run_views(chunk, batch, [self._stage] * len(views), _LATER_VIEWS_SALT, self._context, are_apart=True)
         else:  # a function has joined them, or kept one
             self._stage(chunk, batch)

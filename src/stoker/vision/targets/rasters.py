@@ -107,13 +107,15 @@ class Masks:
         planes[:, *region] = other.planes()[:, *region]
         self._begin(planes)
 
-    def result(self, place: Callable[[tuple[int, ...], np.dtype[Any]], Any] | None = None) -> NDArray[Any]:
+    def result(
+        self, place: Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any] | None] | None = None
+    ) -> NDArray[Any]:
         """Return the field's value, with its axes as they came. `place` may give the memory for it."""
         if self._channels_last:
             return np.ascontiguousarray(np.moveaxis(self.planes(), 0, -1))
         if place and (out := place(self.shape, self.dtype)) is not None:
             self.planes(out.reshape(len(self._chosen), *self.shape[-2:]))
-            return np.asanyarray(out)
+            return out
         return self.planes().reshape(self.shape)
 
 

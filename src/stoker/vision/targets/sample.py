@@ -30,7 +30,7 @@ def targets_among(names: Collection[str], context: Context) -> list[str]:
 
 def row_count(value: Any) -> int | None:
     """Return the length of a list or an array, and None for anything else."""
-    return len(value) if isinstance(value, list | Masks) or getattr(value, "ndim", 0) else None
+    return len(value) if isinstance(value, list | Masks) or getattr(value, "ndim", 0) > 0 else None
 
 
 class Targets:

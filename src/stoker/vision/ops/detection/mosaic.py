@@ -113,7 +113,7 @@ class _Joining:
         self._mosaic, self._salt, self._context = mosaic, salt, mosaic._context
         assert isinstance(mosaic._fit.function, ImageOperator)
         self._fit = ImageOperator._fuse([(mosaic._fit.function, mosaic._fit.salt)])
-        self._partners = mosaic._partners and Samples(mosaic._partners, (), fuse=True)
+        self._partners = None if mosaic._partners is None else Samples(mosaic._partners, (), fuse=True)
 
     def run(self, chunk: Chunk) -> None:
         """Replace each sample, or each sample of each batch, by its mosaic."""
@@ -222,7 +222,7 @@ def _merged(parts: list[tuple[Targets, Region]]) -> dict[str, Any]:
                 each.adopt(name, "Mosaic")
     for each in tiles if first.first(BOXES) else ():
         boxes = each.boxes("Mosaic")
-        each.keep((boxes[:, 2:] > boxes[:, :2]).all(axis=1), "Mosaic", may_guess=False)
+        each.keep((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1]), "Mosaic", may_guess=False)
     for name in (name for name, kind in first.kinds.items() if kind in (MASK, IMAGE)):
         for targets, region in parts[1:]:
             first.values[name].paste(targets.values[name], region)
