@@ -44,6 +44,8 @@ class ObjectFields:
         first = samples[0]
         if not isinstance(first, Mapping) or self.kinds.keys().isdisjoint(first):
             return []
+        if object_count({key: _first_view(first.get(key)) for key in self.kinds}, self.kinds) is None:
+            return []
         if not all(isinstance(sample, Mapping) and sample.keys() == first.keys() for sample in samples):
             return []
         has_views = isinstance(first.get(IMAGE), tuple) or any(type(first.get(key)) is tuple for key in self.kinds)

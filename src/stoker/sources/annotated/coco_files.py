@@ -38,8 +38,10 @@ def find(path: Path, options: Options, is_asked_for: bool) -> Collection | None:
         return _collection(path, {"train": [path]}, options)
     by_split: dict[str, list[Path]] = {}
     for file, split in _candidates(path):
-        if _looks_like_coco(ends := _ends_of(file)) and '"segments_info"' not in ends:
-            by_split.setdefault(split, []).append(file)
+        # A file that cannot be read must not keep the folder from being opened as something else.
+        with contextlib.suppress(*[DataError] * (not is_asked_for)):
+            if _looks_like_coco(ends := _ends_of(file)) and '"segments_info"' not in ends:
+                by_split.setdefault(split, []).append(file)
     if not by_split or (not is_asked_for and are_classes(path)):
         return None
     return _collection(
@@ -71,7 +73,7 @@ def _looks_like_coco(ends: str) -> bool:
     """Whether it has objects that refer to images and categories, or else those two and no objects."""
     if not re.match(r"[\ufeff\ufffd\s]*\{", ends) or not re.search(r'"(images|annotations|categories)"\s*:\s*\[', ends):
         return False
-    has_lists = all(re.search(rf'"{key}"\s*:\s*\[', ends) for key in ("images", "categories"))
+    has_lists = all(re.search(rf'"{key}"\s*:\s*\[\s*\{{', ends) for key in ("images", "categories"))
     if '"image_id"' not in ends:
         return has_lists and '"file_name"' in ends and '"category_id"' not in ends
     is_whole = len(ends) < _PEEKED_BYTES // 4
