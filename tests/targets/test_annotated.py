@@ -247,6 +247,12 @@ def test_what_cannot_be_read_is_told(tmp_path, edit, arguments, words):
         list(stoker.open(file, **arguments))
 
 
+def test_packing_hides_no_fault_and_leaves_no_target_behind(tmp_path, command):
+    file = coco_file(tmp_path / "data/coco.json", [annotation(1, 1), annotation(77, 2, category=3)])
+    assert "object 77" in command("pack", file, "packed", status=1)
+    assert "not their targets" in command("pack", file, "packed", "--short-side", 16, status=1)
+
+
 def test_a_task_needs_annotations(tmp_path):
     for path in (class_folders(tmp_path), tmp_path / "cat/0.png", tmp_path / "*/*.png"):
         with pytest.raises(stoker.StokerError, match="has no annotations for task='detection'"):

@@ -124,6 +124,8 @@ def _records(
 ) -> Iterator[Any]:
     """Yield the encoded samples, adding to `types` and `fields` what a reader needs in order to restore them."""
     are_columns = all(isinstance(source, Columns) for source, _ in samples._recipe.paths())
+    if packing.short_side and any(getattr(source, "kinds", None) for source, _ in samples._recipe.paths()):
+        raise UsageError("--short-side would resize the images and not their targets. Leave it out.")
     choice = getattr(_parser_of(samples), "choice", FieldChoice())
     restored = None if are_columns else frozenset({*choice.kept, *["label"] * bool(choice.labels)})
     samples = samples if packing.seed is None else samples.shuffle()

@@ -17,7 +17,7 @@ from stoker.data.spec.recipe import Standalone
 from stoker.errors import UsageError
 from stoker.formats.example import as_example
 from stoker.formats.images.decoding import Decoding
-from stoker.formats.images.encoded import EncodedImages, decode, size_of
+from stoker.formats.images.encoded import CheckedImages, EncodedImages, decode, size_of
 from stoker.formats.tar import KEY
 from stoker.sources.records.choice import label_among
 
@@ -38,7 +38,14 @@ class KeepEncoded(Standalone):
     def __call__(self, chunk: Chunk, batch: BatchMemory | None) -> None:
         column, indices = chunk.table.get(IMAGE, (None, ()))
         if isinstance(column, EncodedImages):
-            chunk.set_field(IMAGE, chunk.each("reading", lambda i: column.encoded(int(indices[i]))))
+
+            def read(i: int) -> bytes:
+                data = column.encoded(index := int(indices[i]))
+                if isinstance(column, CheckedImages):
+                    column.check(index, size_of(data, column.decoding))
+                return data
+
+            chunk.set_field(IMAGE, chunk.each("reading", read))
             chunk.clock.lap("read", len(chunk))
 
 
