@@ -144,7 +144,8 @@ def test_a_marker_stays_under_its_targets_through_any_chain(operators):
         [v.RandomResizedCrop(90), v.RandomHorizontalFlip()],
         [v.ScaleJitter(100, (1, 2)), v.RandomCrop(110, pad_if_needed=True), v.RandomVerticalFlip()],
         [v.RandomZoomOut(), v.RandomIoUCrop(), v.RandomHorizontalFlip()],
-        [v.RandomShortestSize([60, 80]), v.LetterBox((90, 150), 0)],
+        [v.RandomShortestSize([60, 80]), v.Pad(3)],
+        [v.LetterBox((90, 150), 0)],
         [v.Mosaic(90, fill=0, scale_range=(0.7, 1))],
     ],
     ids=lambda operators: type(operators[0]).__name__,
@@ -156,7 +157,7 @@ def test_a_painted_square_fills_its_box_and_has_its_keypoint(operators):
         fields = (sample[name] for name in ("labels", "boxes", "masks", "keypoints"))
         for label, box, plane, [(x, y, is_visible)] in zip(*fields, strict=True):
             (rows, columns), painted = np.nonzero(plane), sample["image"][..., label]
-            np.testing.assert_allclose([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], box, atol=0.9)
+            np.testing.assert_allclose([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], box, atol=0.51)
             assert painted[rows, columns].min() > 50
             assert (sample["mask"][rows, columns] == label + 1).all()
             assert not is_visible or plane[min(int(y), len(plane) - 1), min(int(x), plane.shape[1] - 1)]

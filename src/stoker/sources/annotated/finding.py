@@ -29,7 +29,7 @@ def find(path: Path, options: Options, by_pattern: bool) -> Collection | None:
         return None
     names = [options.format] if options.format else list(LAYOUTS)
     # Stored masks are cheaper than any that must be drawn from objects.
-    for name in sorted(names, key=lambda name: options.task == "segmentation" and name != "masks"):
+    for name in sorted(names, key=lambda name: options.task == "segmentation" and name == "coco"):
         for place in dict.fromkeys([path, inside_wrappers(path)]):
             if found := LAYOUTS[name](place, options, is_asked_for):
                 return found

@@ -32,7 +32,7 @@ _LEAST_PAIRED, _SEEN_AT_FIRST = 0.5, 200
 _ROLES = "mask|seg|segmentation|gt|label|annotation"
 _MASK_ENDING = re.compile(rf"[-_. ]({_ROLES})s?$", re.IGNORECASE)
 _AFFIXES = re.compile(rf"^({_ROLES}|image|img)s?[-_. ]|[-_. ]({_ROLES}|image|img|sat|L)s?$", re.IGNORECASE)
-_FILLERS = {"dir", "folder", "ground", "class"}
+_FILLERS = {"dir", "folder", "ground"}
 
 
 @dataclass
