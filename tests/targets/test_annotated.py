@@ -159,6 +159,7 @@ def test_class_folders_stay_classes_unless_a_task_is_given(tmp_path):
         lambda whole: json.dumps(whole).replace('"image_id": 2', '"image_id": "2"').replace(": 30", ": 30.0").encode(),
         lambda whole: json.dumps(whole).replace('"file_name": "', r'"file_name": "C:\\work\\').encode(),
         lambda whole: json.dumps(whole).replace(', "height": 30, "width": 40', "").encode(),
+        lambda whole: json.dumps(json.loads(json.dumps(whole), parse_int=str)).encode(),
         lambda whole: json.dumps(whole).replace("[[", "[").replace("]]", "]").encode(),
         lambda whole: json.dumps(whole).replace('"bbox": [4, 5, 10, 8]', '"area": 80').encode(),
     ],

@@ -111,7 +111,7 @@ class Assignment(BatchTask):
         """Collate the chunks' samples, apart from the fields that are in the batch's memory already."""
         if memory is not None and (whole := _filled(memory, chunks)):
             return whole
-        placed = {
+        placed: dict[str, Any] = {
             name: array
             for name, array in (memory.arrays.items() if memory else ())
             if all(name in chunk.table and chunk.table[name].column is array for chunk in chunks)

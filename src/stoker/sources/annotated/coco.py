@@ -76,7 +76,7 @@ def _key(value: Any) -> Hashable:
 
 def name_of(category: dict[str, Any]) -> str:
     """Return a category's name, or else its id."""
-    return str(category.get("name", category["id"]))
+    return str(category["id"] if category.get("name") is None else category["name"])
 
 
 def sorted_categories(rows: list[dict[str, Any]]) -> dict[Hashable, dict[str, Any]]:
@@ -122,9 +122,16 @@ def _add_object(builder: Builder, item: dict[str, Any]) -> None:
             builder.fault("outline that cannot be read", "has a segmentation that is no polygon and no RLE", MASKS)
     if points := item.get("keypoints"):
         try:
-            builder.add_keypoints([float(x) for each in points for x in each] if type(points[0]) is list else points)
+            builder.add_keypoints(
+                [float(x) for each in points for x in each] if type(points[0]) is list else _as_numbers(points)
+            )
         except _UNREADABLE:
             builder.fault("keypoints that cannot be read", "has keypoints that are no list of numbers", KEYPOINTS)
+
+
+def _as_numbers(values: Any) -> Any:
+    """Return a list whose numbers were written as text as one of numbers, and anything else as it is."""
+    return list(map(float, values)) if isinstance(values, list) and values and type(values[0]) is str else values
 
 
 def _add_outline(builder: Builder, outline: Any) -> None:
@@ -133,7 +140,7 @@ def _add_outline(builder: Builder, outline: Any) -> None:
         builder.add_runs(run_lengths(outline["counts"]), (height, width))
         return
     for polygon in outline if isinstance(outline[0], list) else [outline]:  # some tools leave out the outer list
-        builder.add_polygon(polygon)
+        builder.add_polygon(_as_numbers(polygon))
 
 
 def _add_images(builder: Builder, rows: list[dict[str, Any]], file: str, measure: Measure) -> Any:

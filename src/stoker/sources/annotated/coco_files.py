@@ -27,13 +27,16 @@ from stoker.storage.files import printable, read_range, reading, version_of
 
 _PEEKED_BYTES, _MOST_FILES = 1 << 20, 32
 _KIND = re.compile(r"(instances|person_keypoints|keypoints|image_info|stuff)_")
+_BLANK = r"[\ufeff\ufffd\s]*"  # with a byte-order mark of any encoding
 _TARGETS = '"bbox"', '"segmentation"', '"keypoints"'
 
 
 def find(path: Path, options: Options, is_asked_for: bool) -> Collection | None:
     """Return the dataset of a COCO file, or of the folder that holds some."""
     if not path.is_dir():
-        if not (options.format == "coco" or (path.suffix.lower() == ".json" and _looks_like_coco(_ends_of(path)))):
+        ends = _ends_of(path) if path.suffix.lower() == ".json" else "{"
+        is_damaged = is_asked_for and not re.match(rf"{_BLANK}[{{\[]", ends)  # the parser says how
+        if not (options.format == "coco" or is_damaged or _looks_like_coco(ends)):
             return None
         return _collection(path, {"train": [path]}, options)
     by_split: dict[str, list[Path]] = {}
@@ -71,7 +74,7 @@ def _ends_of(file: Path) -> str:
 
 def _looks_like_coco(ends: str) -> bool:
     """Whether it has objects that refer to images and categories, or else those two and no objects."""
-    if not re.match(r"[\ufeff\ufffd\s]*\{", ends) or not re.search(r'"(images|annotations|categories)"\s*:\s*\[', ends):
+    if not re.match(rf"{_BLANK}\{{", ends) or not re.search(r'"(images|annotations|categories)"\s*:\s*\[', ends):
         return False
     has_lists = all(re.search(rf'"{key}"\s*:\s*\[\s*\{{', ends) for key in ("images", "categories"))
     if '"image_id"' not in ends:
