@@ -27,7 +27,7 @@ def bench(
 
     A callable takes no arguments, and returns a stoker.Dataset or Loader, or torch's Dataset or DataLoader.
     """
-    from stoker.report import sweep as results
+    from stoker.report.data import sweep as results
     from stoker.tools.bench import subject_of, sweep, worker_counts
 
     if out.is_dir() or not out.parent.is_dir():

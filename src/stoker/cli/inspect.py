@@ -35,7 +35,7 @@ def inspect(
     flags: Flags,
 ) -> None:
     """Read every sample, and say what the data holds and what is wrong with it."""
-    from stoker.report import inspection
+    from stoker.report.data import inspection
     from stoker.sources.arguments import options_from_flags
     from stoker.sources.opening import open_split, splits_of
     from stoker.tools.contact_sheet import contact_sheet

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from stoker.diagnose import attribution
 from stoker.diagnose.advice import advice_for
-from stoker.diagnose.claims import Claim, settle
+from stoker.diagnose.attribution import lines
+from stoker.diagnose.attribution.claims import Claim, settle
 from stoker.diagnose.findings import DATA, LEAST_SHARE, LOOP, MEMORY, MODEL, Finding, Note, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.rules import (
@@ -35,7 +35,7 @@ _RULES: list[Callable[[Track], Iterable[Claim]]] = [
     compilation_rules.repeated_compiles,
     compilation_rules.eager_work,
     operation_rules.element_loops,
-    attribution.general,
+    lines.general,
     loop_rules.automatic_collections,
     loop_rules.frequent_checkpoints,
     loop_rules.frequent_evaluation,

@@ -6,10 +6,10 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from stoker.diagnose.activities import Activity
 from stoker.diagnose.findings import Location
 from stoker.diagnose.run import Track
-from stoker.diagnose.timeline import LOADER_KINDS
+from stoker.diagnose.timing.activities import Activity
+from stoker.diagnose.timing.timeline import LOADER_KINDS
 from stoker.record import labels
 
 # Measured with forked workers and small batches; spawned ones cost far more.

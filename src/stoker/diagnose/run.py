@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from stoker.diagnose.activities import Activity, activities_of
 from stoker.diagnose.code import Code
-from stoker.diagnose.compiled_calls import with_calls_resolved
 from stoker.diagnose.findings import Location
-from stoker.diagnose.timeline import Timeline, timeline_of
-from stoker.diagnose.traces import Traces
+from stoker.diagnose.timing.activities import Activity, activities_of
+from stoker.diagnose.timing.compiled_calls import with_calls_resolved
+from stoker.diagnose.timing.timeline import Timeline, timeline_of
+from stoker.diagnose.timing.traces import Traces
 from stoker.record import labels
 from stoker.record.types import Frame, Process, Record
 

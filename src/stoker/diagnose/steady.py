@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import Track
-from stoker.diagnose.timeline import Floats, Mask
+from stoker.diagnose.timing.timeline import Floats, Mask
 
 _NOTABLE_BYTES = 200e6
 

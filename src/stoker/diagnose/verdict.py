@@ -4,7 +4,7 @@ from stoker.diagnose.findings import DATA, END, LOOP, START, Finding, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import ProfiledRun
 from stoker.diagnose.steady import SteadyLoop
-from stoker.diagnose.timeline import INPUT_PHASES, MODEL_PHASES
+from stoker.diagnose.timing.timeline import INPUT_PHASES, MODEL_PHASES
 from stoker.record import labels
 
 _THE_MODEL = "The model"

@@ -1,5 +1,6 @@
 """The types that a run record is read into, and the statistics that a loader reports."""
 
+import os
 from array import array
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -100,3 +101,8 @@ class Record:
     processes: list[Process]
     monitor: Process | None  # the launcher's or context manager's view: the command, counters and the exit
     warnings: list[str]
+
+    def shown_path(self, file: str) -> str:
+        """Return a path relative to where the run was started, if it lies beneath that."""
+        folder = self.monitor.header.get("folder") if self.monitor else None
+        return file.removeprefix(os.path.join(folder, "")) if folder else file

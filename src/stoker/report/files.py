@@ -12,10 +12,10 @@ from stoker.diagnose.diagnosis import diagnose
 from stoker.errors import DataError, StokerError
 from stoker.host.atomic import replacing, write_json
 from stoker.record.reader import read_record
-from stoker.report.call_tree import call_trees_of
+from stoker.report.calls.call_tree import call_trees_of
+from stoker.report.calls.speedscope import speedscope_of
 from stoker.report.json_report import as_json
 from stoker.report.page import page_of
-from stoker.report.speedscope import speedscope_of
 from stoker.report.terminal import print_summary
 from stoker.report.trace import trace_of
 

@@ -1,21 +1,20 @@
 """`report.json`: the diagnosis as plain values. The terminal summary and the page are made from it too."""
 
-import os
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from stoker.diagnose.activities import hottest_lines, main_callee
 from stoker.diagnose.diagnosis import Diagnosis
 from stoker.diagnose.findings import Location
 from stoker.diagnose.loaders import ProfiledLoader, loaders_of
 from stoker.diagnose.rules.memory_rules import growth_lines
 from stoker.diagnose.run import ProfiledRun, Track
 from stoker.diagnose.steady import SteadyLoop
+from stoker.diagnose.timing.activities import hottest_lines, main_callee
 from stoker.diagnose.verdict import measures_input
 from stoker.record import labels
-from stoker.report.hot_calls import hot_calls
+from stoker.report.calls.hot_calls import hot_calls
 from stoker.report.noise import step_noise
 
 VERSION = 1
@@ -155,13 +154,12 @@ def _device_idle(track: Track) -> dict[str, float] | None:
     return {phase: round(timeline.exposed_total(phase), 6) for phase in timeline.totals}
 
 
-def shown_path(run: ProfiledRun, file: str) -> str:
-    """Return a path relative to where the run was started, if it lies beneath that."""
-    return file.removeprefix(os.path.join(run.machine.get("folder", os.sep * 2), ""))
-
-
 def _location(run: ProfiledRun, location: Location) -> dict[str, Any]:
-    return {"file": shown_path(run, location.file), "line": location.line, "source": run.code.text(location)[:300]}
+    return {
+        "file": run.record.shown_path(location.file),
+        "line": location.line,
+        "source": run.code.text(location)[:300],
+    }
 
 
 def _hot_lines(run: ProfiledRun) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from stoker.diagnose.traces import module_seconds
+from stoker.diagnose.timing.traces import module_seconds
 
 Row = dict[str, Any]
 _FIRST_ROWS, _MOST_ROWS = 10, 100

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.diagnose.timeline import Timeline
+from stoker.diagnose.timing.timeline import Timeline
 
 Report = dict[str, Any]
 _BLOCKS = 10

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from stoker.diagnose.findings import seconds
-from stoker.diagnose.traces import module_seconds
+from stoker.diagnose.timing.traces import module_seconds
 from stoker.report.wording import distinct_notes, percent, quantity, short_phase
 
 _MOST_FINDINGS, _MOST_NOTES, _MOST_HOT_LINES = 3, 2, 5

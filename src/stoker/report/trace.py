@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stoker.diagnose.run import ProfiledRun, Track
-from stoker.diagnose.timeline import MODEL_PHASES, PHASES, Ints
+from stoker.diagnose.timing.timeline import MODEL_PHASES, PHASES, Ints
 from stoker.record import labels
 
 _MOST_SPANS, _MOST_WORKERS = 150_000, 200

@@ -18,7 +18,7 @@ from stoker.data.loader import Loader
 from stoker.data.spec.recipe import Batch, Recipe
 from stoker.errors import UsageError
 from stoker.host.cores import available_cores
-from stoker.report.sweep import Point
+from stoker.report.data.sweep import Point
 from stoker.sources.arguments import options_from_flags
 from stoker.sources.opening import find, open_split
 

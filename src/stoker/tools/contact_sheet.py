@@ -13,7 +13,7 @@ from stoker.conventions import IMAGE
 from stoker.data.dataset import Dataset, source
 from stoker.data.loader import Loader, names_in_last_batch, without_limit_on_skipping
 from stoker.errors import DataError
-from stoker.report.inspection import ContactSheet, Row
+from stoker.report.data.inspection import ContactSheet, Row
 from stoker.vision.preprocessing import PHOTO_SIDE, SMALL_SIDE, describe, operators, usual_augmentation
 
 _ROWS, _DRAWS, _SHOWN_SIDE = 12, 3, 224

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.diagnose.activities import Activity, hottest_lines, total
-from stoker.diagnose.causes import known_cause
-from stoker.diagnose.claims import Claim
+from stoker.diagnose.attribution.causes import known_cause
+from stoker.diagnose.attribution.claims import Claim
 from stoker.diagnose.findings import LOOP, MODEL, Location, Note, seconds
 from stoker.diagnose.run import ProfiledRun, Track
-from stoker.diagnose.timeline import MODEL_PHASES
+from stoker.diagnose.timing.activities import Activity, hottest_lines, total
+from stoker.diagnose.timing.timeline import MODEL_PHASES
 from stoker.record import labels
 
 _EAGER_SHARE, _RECOMPILING_SHARE = 0.1, 0.05

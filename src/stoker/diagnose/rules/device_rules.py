@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stoker.diagnose.activities import Activity, hottest_lines, total
-from stoker.diagnose.claims import Claim
-from stoker.diagnose.evidence import operations_of
+from stoker.diagnose.attribution.claims import Claim
+from stoker.diagnose.attribution.evidence import operations_of
 from stoker.diagnose.findings import DATA, MACHINE, MODEL, Note, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import ProfiledRun, Track
-from stoker.diagnose.timeline import INPUT_PHASES, MODEL_PHASES
+from stoker.diagnose.timing.activities import Activity, hottest_lines, total
+from stoker.diagnose.timing.timeline import INPUT_PHASES, MODEL_PHASES
 
 _SYNCS = re.compile(
     r"\.(item|cpu|tolist|numpy|synchronize)( |$)|(^| )(float|int|bool|print)$|Tensor\.__(format|repr)__"

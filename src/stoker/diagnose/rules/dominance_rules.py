@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from stoker.diagnose import evidence
-from stoker.diagnose.activities import Activity, hottest_lines, longest, main_callee, total
-from stoker.diagnose.claims import Claim
+from stoker.diagnose.attribution import evidence
+from stoker.diagnose.attribution.claims import Claim
 from stoker.diagnose.findings import EVALUATION, MODEL, Location, seconds
 from stoker.diagnose.rules.operation_rules import backward_samples, describe
 from stoker.diagnose.run import Track
-from stoker.diagnose.traces import Operation, module_seconds, seconds_of, slowest_lines
+from stoker.diagnose.timing.activities import Activity, hottest_lines, longest, main_callee, total
+from stoker.diagnose.timing.traces import Operation, module_seconds, seconds_of, slowest_lines
 from stoker.record import labels
 
 # Of the loop. A layer among a few takes a large share in any model.

@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from stoker.diagnose.activities import Activity, host_total, hottest_lines, longest, main_callee, total
-from stoker.diagnose.causes import Cause, known_cause
-from stoker.diagnose.claims import Claim
+from stoker.diagnose.attribution.causes import Cause, known_cause
+from stoker.diagnose.attribution.claims import Claim
 from stoker.diagnose.findings import DATA, MACHINE, Location, seconds
 from stoker.diagnose.loaders import ProfiledLoader, Workers, loaders_of
 from stoker.diagnose.run import Track
-from stoker.diagnose.timeline import LOADER_KINDS
+from stoker.diagnose.timing.activities import Activity, host_total, hottest_lines, longest, main_callee, total
+from stoker.diagnose.timing.timeline import LOADER_KINDS
 from stoker.record import labels
 
 # Below these shares of the run, waiting for input is ordinary in a sound script.

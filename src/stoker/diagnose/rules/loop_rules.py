@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stoker.diagnose.activities import hottest_lines, total
-from stoker.diagnose.claims import Claim
+from stoker.diagnose.attribution.claims import Claim
 from stoker.diagnose.findings import LOOP, MODEL, Location, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import Track
+from stoker.diagnose.timing.activities import hottest_lines, total
 from stoker.record import labels
 
 _CHECKPOINT_SHARE, _COLLECTION_SHARE = 0.06, 0.06

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from stoker.diagnose import patterns
-from stoker.diagnose.claims import Claim
+from stoker.diagnose.attribution import patterns
+from stoker.diagnose.attribution.claims import Claim
 from stoker.diagnose.findings import MACHINE, Note, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import ProfiledRun, Track
-from stoker.diagnose.timeline import MODEL_PHASES
+from stoker.diagnose.timing.timeline import MODEL_PHASES
 
 _THREAD_SETTINGS = r"set_num_threads|(OMP|MKL)_NUM_THREADS"
 _NOTABLE_SHARE = 0.1

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from stoker.diagnose.claims import Claim
+from stoker.diagnose.attribution.claims import Claim
 from stoker.diagnose.findings import MACHINE, MEMORY, Location, Note, seconds
 from stoker.diagnose.run import ProfiledRun, Track
 from stoker.diagnose.steady import SteadyLoop
-from stoker.diagnose.traces import Operation
+from stoker.diagnose.timing.traces import Operation
 from stoker.record.uses import Use
 
 _PAGE_BYTES = 4096

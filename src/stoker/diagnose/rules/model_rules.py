@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stoker.diagnose import patterns
-from stoker.diagnose.activities import Activity, CallSite, hottest_lines, total
-from stoker.diagnose.claims import Claim
+from stoker.diagnose.attribution import patterns
+from stoker.diagnose.attribution.claims import Claim
 from stoker.diagnose.findings import MODEL, ranges, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import Track
-from stoker.diagnose.timeline import MODEL_PHASES
+from stoker.diagnose.timing.activities import Activity, CallSite, hottest_lines, total
+from stoker.diagnose.timing.timeline import MODEL_PHASES
 
 _NOTABLE_SHARE = 0.1
 

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from stoker.diagnose import evidence
-from stoker.diagnose.activities import Activity, total
-from stoker.diagnose.claims import Claim
+from stoker.diagnose.attribution import evidence
+from stoker.diagnose.attribution.claims import Claim
 from stoker.diagnose.findings import MODEL, Location, ranges, seconds
 from stoker.diagnose.run import Track
-from stoker.diagnose.traces import Operation, seconds_of, slowest_lines
+from stoker.diagnose.timing.activities import Activity, total
+from stoker.diagnose.timing.traces import Operation, seconds_of, slowest_lines
 from stoker.record import labels
 from stoker.record.uses import Use
 

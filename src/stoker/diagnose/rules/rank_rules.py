@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from stoker.diagnose.activities import hottest_lines
-from stoker.diagnose.claims import Claim
+from stoker.diagnose.attribution.claims import Claim
 from stoker.diagnose.findings import RANKS, START, Finding, Location, seconds
 from stoker.diagnose.run import ProfiledRun, Track
-from stoker.diagnose.timeline import Floats
+from stoker.diagnose.timing.activities import hottest_lines
+from stoker.diagnose.timing.timeline import Floats
 
 _NOTABLE_SHARE = 0.08
 

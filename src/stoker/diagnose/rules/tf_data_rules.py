@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stoker.diagnose.activities import hottest_lines
-from stoker.diagnose.claims import Claim
+from stoker.diagnose.attribution.claims import Claim
 from stoker.diagnose.findings import DATA, Location, Note, seconds
 from stoker.diagnose.loaders import ProfiledLoader, loaders_of
 from stoker.diagnose.run import ProfiledRun, Track
+from stoker.diagnose.timing.activities import hottest_lines
 from stoker.record import labels
 
 _WAIT_SHARE, _CLOSING_SHARE = 0.1, 0.05

@@ -4,8 +4,7 @@ from typing import Any
 
 from stoker.diagnose.findings import Location
 from stoker.diagnose.run import ProfiledRun
-from stoker.report.call_tree import Call, CallTree
-from stoker.report.json_report import shown_path
+from stoker.report.calls.call_tree import Call, CallTree
 
 _MOST_TREES, _LEAD_NODES, _OTHER_NODES, _LONGEST_TEXT = 24, 1200, 2400, 120
 
@@ -30,5 +29,5 @@ def _described(run: ProfiledRun, call: Call) -> list[str]:
     """Return a call's name and its module, or for the user's own its name, its file and line, and the source."""
     if not call.line:
         return [call.name[:_LONGEST_TEXT], call.module[:_LONGEST_TEXT]]
-    place = f"{shown_path(run, call.file)}:{call.line}"[-_LONGEST_TEXT:]
+    place = f"{run.record.shown_path(call.file)}:{call.line}"[-_LONGEST_TEXT:]
     return [call.name[:_LONGEST_TEXT], place, run.code.text(Location(call.file, call.line))[:_LONGEST_TEXT]]

@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from stoker.diagnose import evidence, patterns
-from stoker.diagnose.activities import Activity, hottest_lines, longest, main_callee, total
-from stoker.diagnose.causes import Cause, known_cause
-from stoker.diagnose.claims import Claim
+from stoker.diagnose.attribution import evidence, patterns
+from stoker.diagnose.attribution.causes import Cause, known_cause
+from stoker.diagnose.attribution.claims import Claim
 from stoker.diagnose.findings import END, LOOP, MODEL, START, Location, seconds
 from stoker.diagnose.run import Track
-from stoker.diagnose.timeline import LOADER_KINDS
+from stoker.diagnose.timing.activities import Activity, hottest_lines, longest, main_callee, total
+from stoker.diagnose.timing.timeline import LOADER_KINDS
 from stoker.record import labels
 from stoker.record.uses import Use
 

@@ -4,11 +4,11 @@ import sys
 from collections import defaultdict
 from typing import NamedTuple
 
-from stoker.diagnose.activities import Activity
 from stoker.diagnose.findings import Location
 from stoker.diagnose.run import Track
+from stoker.diagnose.timing.activities import Activity
 from stoker.record import labels
-from stoker.report.call_tree import Call, call_of
+from stoker.report.calls.call_tree import Call, call_of
 
 _OUTSIDE_THE_LOOP = "startup", "shutdown"
 

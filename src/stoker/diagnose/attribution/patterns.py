@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.diagnose.activities import Activity
 from stoker.diagnose.findings import ranges, seconds
-from stoker.diagnose.timeline import Floats, Timeline
+from stoker.diagnose.timing.activities import Activity
+from stoker.diagnose.timing.timeline import Floats, Timeline
 
 _FEWEST_STEPS = 12
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.diagnose.timeline import LOADER_KINDS, Ints, is_occasional, table
+from stoker.diagnose.timing.timeline import LOADER_KINDS, Ints, is_occasional, table
 from stoker.record import labels
 from stoker.record.steps import step_ending_updates
 from stoker.record.types import Process

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from stoker.diagnose.findings import Location
-from stoker.diagnose.timeline import Timeline
+from stoker.diagnose.timing.timeline import Timeline
 from stoker.record import labels
 from stoker.record.types import Frame
 from stoker.record.uses import Use

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stoker.diagnose.timeline import PHASES
-from stoker.report.call_tree import Call, CallTree
+from stoker.diagnose.timing.timeline import PHASES
+from stoker.report.calls.call_tree import Call, CallTree
 from stoker.report.wording import PHASE_NAMES
 
 _MOST_NODES, _LEAST_NODES = 30_000, 200  # in all, and of each tree

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from stoker.diagnose.activities import Activity, host_total
 from stoker.diagnose.findings import Finding
+from stoker.diagnose.timing.activities import Activity, host_total
 
 _LEAST_SHARE_LEFT = 0.3
 

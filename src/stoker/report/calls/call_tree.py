@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from stoker.diagnose.activities import Activity
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import ProfiledRun, Track
+from stoker.diagnose.timing.activities import Activity
 from stoker.record import labels
 from stoker.record.types import Frame
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.diagnose.code import Code
 from stoker.diagnose.findings import Location
-from stoker.diagnose.timeline import PHASES, Floats, Timeline, table
+from stoker.diagnose.timing.timeline import PHASES, Floats, Timeline, table
 from stoker.record import labels
 from stoker.record.types import Frame, Stack
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from stoker.diagnose.activities import Activity, host_total
 from stoker.diagnose.findings import Location
 from stoker.diagnose.run import Track
-from stoker.diagnose.timeline import LOADER_KINDS
-from stoker.diagnose.traces import Operation
+from stoker.diagnose.timing.activities import Activity, host_total
+from stoker.diagnose.timing.timeline import LOADER_KINDS
+from stoker.diagnose.timing.traces import Operation
 from stoker.record import labels
 from stoker.record.types import Frame
 from stoker.record.uses import Use

@@ -1,0 +1,1 @@
+"""Divides a process's time among phases, steps, lines and operators."""
