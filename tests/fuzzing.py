@@ -298,7 +298,7 @@ def settings(folder):
     from typer.main import get_command
 
     from stoker.cli import app
-    from stoker.cli.train_config import as_options, read_config
+    from stoker.cli.classifier.train_config import as_options, read_config
 
     one_image(folder)
     files = [

@@ -12,18 +12,16 @@ import stoker
 from stoker.cli import (
     bench,
     compare,
-    evaluate,
     inspect,
     pack,
     pipe,
-    predict,
     prepare,
     profile,
     report,
     run,
     script,
-    train,
 )
+from stoker.cli.classifier import evaluate, predict, train
 from stoker.errors import StokerError, StokerWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

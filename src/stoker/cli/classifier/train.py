@@ -138,7 +138,7 @@ def train(
 ) -> None:
     """Train a classifier, and say where the time went."""
     began = time.time()
-    from stoker.cli.train_config import as_options, read_config
+    from stoker.cli.classifier.train_config import as_options, read_config
     from stoker.host.sagemaker import TrainingJob
     from stoker.tools import training
 

@@ -1,0 +1,1 @@
+"""The commands that train an image classifier and use it."""
