@@ -64,6 +64,11 @@ def seconds(value: float) -> str:
     return f"{value * 1e3:.3g} ms" if value >= 1e-4 else f"{value * 1e6:.2g} µs"
 
 
+def rate(value: float) -> str:
+    """Format a rate, such as "1,733" or "8.66"."""
+    return f"{value:,.0f}" if value >= 100 else f"{round(value, 4):.3g}"
+
+
 def ranges(numbers: Iterable[int], most: int = 3) -> str:
     """Format numbers as up to `most` ranges, such as "11 to 20, 41"."""
     runs: list[list[int]] = []

@@ -1,6 +1,6 @@
 """The sentences that open a report: what limits the steady loop, its rate, and then start-up."""
 
-from stoker.diagnose.findings import DATA, END, LOOP, START, Finding, seconds
+from stoker.diagnose.findings import DATA, END, LOOP, START, Finding, rate, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import ProfiledRun
 from stoker.diagnose.steady import SteadyLoop
@@ -72,15 +72,11 @@ def measures_input(run: ProfiledRun) -> bool:
 
 def _rate(loop: SteadyLoop) -> str:
     counted = loop.samples_per_step is not None and loop.samples_per_step[1] == "the loader's batches"
-    rate, unit = (loop.samples_per_s, "samples") if counted else (loop.steps_per_s, "steps")
-    text = f"The loop ran at {_number(rate or 0)} {unit} a second"
+    per_s, unit = (loop.samples_per_s, "samples") if counted else (loop.steps_per_s, "steps")
+    text = f"The loop ran at {rate(per_s or 0)} {unit} a second"
     if not counted and loop.samples_per_s:
-        return f"{text}, or {_number(loop.samples_per_s)} samples by the first dimension of the model's input."
+        return f"{text}, or {rate(loop.samples_per_s)} samples by the first dimension of the model's input."
     return f"{text}."
-
-
-def _number(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def _start(run: ProfiledRun, findings: list[Finding]) -> str:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from stoker.diagnose.findings import seconds
+from stoker.diagnose.findings import rate, seconds
 from stoker.report.noise import noise_between
 from stoker.report.terminal import visible
-from stoker.report.wording import NOT_MEASURED, percent, rate, short_phase
+from stoker.report.wording import NOT_MEASURED, percent, short_phase
 
 Report = dict[str, Any]
 _LEAST_SHARE, _NOTABLE_LOAD = 0.005, 1.1

@@ -8,13 +8,13 @@ from typing import Any
 import jinja2
 
 from stoker.diagnose.diagnosis import Diagnosis
-from stoker.diagnose.findings import Location, seconds
+from stoker.diagnose.findings import Location, rate, seconds
 from stoker.diagnose.run import ProfiledRun
 from stoker.report.calls.call_tree import CallTree
 from stoker.report.calls.calls_data import calls_data
 from stoker.report.charts import learning_charts, parallel_charts, step_charts, system_charts
 from stoker.report.model_tables import model_tables
-from stoker.report.wording import NOT_MEASURED, PHASE_NAMES, distinct_notes, percent, quantity, rate
+from stoker.report.wording import NOT_MEASURED, PHASE_NAMES, distinct_notes, percent, quantity
 
 _ASSETS = Path(__file__).with_name("assets")
 _CONTEXT_LINES, _LONGEST_LINE = 2, 200

@@ -28,11 +28,6 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share > 0.005 else "<1%"
 
 
-def rate(value: float) -> str:
-    """Format a rate, such as "1,733" or "8.66"."""
-    return f"{value:,.0f}" if value >= 100 else f"{round(value, 4):.3g}"
-
-
 def quantity(value: float, unit: str) -> str:
     """Format an amount with a decimal prefix, such as "1.25 GB"."""
     power = sum(abs(value) >= 999.5 * 1000**n for n in range(6))
