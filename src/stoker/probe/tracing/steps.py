@@ -1,8 +1,4 @@
-"""Chooses the few steps to trace with PyTorch's profiler, and records what they show.
-
-A timing trace is one step with little overhead. The dataflow trace is two steps, with lines and allocations too.
-An inference trace is a few passes without gradients, of a kind that no traced step had.
-"""
+"""Runs the steps that `schedule.py` chooses under PyTorch's profiler, and records what they show."""
 
 import contextlib
 import gc
@@ -20,17 +16,10 @@ from stoker.probe.tracing import events, flops, memory, summary
 from stoker.probe.tracing.dataflow import Dataflow
 from stoker.probe.tracing.lines import LineTracer
 from stoker.probe.tracing.module_names import ModuleNames
+from stoker.probe.tracing.schedule import DATAFLOW, INFERENCE, MANY_NODES, MOST_NODES, Plan, Schedule
 from stoker.probe.tracing.torch_profiler import QuietProfiler
 
-SWITCH = "STOKER_TRACE"
-_TIMING, _DATAFLOW, _INFERENCE = "timing", "dataflow", "inference"
-_FIRST_DATAFLOW_STEP, _SECOND_TIMING_STEP = 3, 7
-_MOST_TIMINGS, _MOST_INFERENCE_PASSES, _MOST_CUT_SHORT = 5, 4, 4
-# What tracing may cost: a fixed time, and a share of the run so far. Further timing traces add the least.
-_ALLOWANCE_S, _TIMING_ALLOWANCE_S, _ALLOWANCE_SHARE = 2.0, 0.35, 0.005
-_MANY_NODES, _MOST_NODES = 1500, 6000  # of autograd's in a step, each of which costs about 0.4 ms to trace
-_MOST_TEST_PASSES, _LONGEST_PYTHON_NS, _LONGEST_CYCLE = 40, 60_000_000, 12
-_DATAFLOW_COST = 3  # in timing traces
+_MOST_INFERENCE_PASSES, _MOST_TEST_PASSES, _LONGEST_PYTHON_NS = 4, 40, 60_000_000
 _EVENT_S, _LINE_S = 4e-6, 3e-6  # the most by which each slows the traced step
 _RUNS_PYTHON = labels.OTHER, labels.COMPUTE, labels.FORWARD, labels.FORWARD_NO_GRAD, labels.FORWARD_EVAL
 
@@ -70,14 +59,9 @@ class StepTracer:
         self._probe, self._torch, self._optimizers = probe, torch, optimizers
         self._nodes = self._nodes_made()
         self._names = ModuleNames(probe, torch)
-        self._wanted = os.environ.get(SWITCH) != "off"
-        self._wants_dataflow = True
-        self._starting = self._busy = self._has_traced = False
-        self._steps = self._timings = self._cut_short = self._step_ended_ns = self._passes_without_grad = 0
-        self._next_timing, self._spent_s, self._timing_cost_s = 1, 0.0, 0.0
-        self._covered: set[int] = set()  # the labels that a trace has seen
-        self._stepped: set[int] = set()
-        self._updates = 0
+        self._schedule = Schedule(probe.timeline.origin_ns)
+        self._starting = self._busy = False
+        self._step_ended_ns = 0
         self._stand_back_for_others()
         probe.after_step.append(self._after_step)
         probe.at_sample.append(self._keep_small)
@@ -122,7 +106,7 @@ class StepTracer:
     def before_forward(self, label: int) -> None:
         """Begin or end an inference trace, as a model is called under this label."""
         self._step_ended_ns = self._step_ended_ns or perf_counter_ns()  # where the first step begins
-        if (trace := self.trace) is not None and trace.kind == _INFERENCE:
+        if (trace := self.trace) is not None and trace.kind == INFERENCE:
             trace.passes += 1
             if label == labels.FORWARD or trace.passes >= _MOST_INFERENCE_PASSES:
                 self.interrupt()
@@ -130,70 +114,48 @@ class StepTracer:
             trace.passes += 1
             if trace.passes > _MOST_TEST_PASSES:  # such as sampling from a language model: try another step
                 self.interrupt()
-        elif trace is None and label != labels.FORWARD and label not in self._covered and self._timings:
-            self._passes_without_grad += 1
-            if self._passes_without_grad > 1 and self._can_afford(self._timing_cost_s, _ALLOWANCE_S / 2):
-                self._covered.add(label)
-                self._begin(_INFERENCE, 2.0)
+        elif trace is None and label != labels.FORWARD:
+            self._begin(self._schedule.before_inference(label))
 
     def before_backward(self, node: Any) -> None:
         """Find the weights, and in the first trace measure the activations."""
         if (trace := self.trace) is not None and node is not None and not trace.steps:
             with self._own_time():
-                if not self._timings:
+                if not self._schedule.timings:
                     saved = sum(memory.saved_for_backward(self._torch, node).values())
                     trace.activations = max(saved, trace.activations or 0)
-                if not self._timings or trace.kind == _DATAFLOW:
+                if not self._schedule.timings or trace.kind == DATAFLOW:
                     trace.leaves += memory.leaves(node)
 
     def after_backward(self) -> None:
         """End the trace of a step that has many passes, once it has seen enough of them."""
         if (trace := self.trace) is not None:
             trace.has_backward = True
-            if self._step_nodes > _MOST_NODES and self._nodes_made() - trace.first_node > _MANY_NODES:
+            if self._step_nodes > MOST_NODES and self._nodes_made() - trace.first_node > MANY_NODES:
                 self.interrupt()
 
     def before_compiling(self) -> None:
         """Stop tracing for now. A compiled kernel reads tensors unseen, so there will be no dataflow trace."""
-        if self._wants_dataflow:
+        if self._schedule.wants_dataflow:
             self._probe.note_facts(not_traced="what became of each result, since torch.compile hides that")
-        self._wants_dataflow = False
+        self._schedule.wants_dataflow = False
         self.interrupt()
 
     def _after_step(self, optimizer: int) -> None:
-        self._stepped.add(optimizer)
-        self._updates += 1
-        optimizers = len(self._optimizers() if self._steps else self.optimizers_made)
-        if optimizer and len(self._stepped) < optimizers and self._updates < _LONGEST_CYCLE:
-            return  # optimizers that take turns share a step
+        optimizers = len(self._optimizers() if self._schedule.steps else self.optimizers_made)
+        if not self._schedule.ends_step(optimizer, optimizers):
+            return
         self._step_nodes, self._nodes = self._nodes_made() - self._nodes, self._nodes_made()
-        self._stepped, self._updates, self._steps = set(), 0, self._steps + 1
         if (trace := self.trace) is not None:
-            trace.steps += trace.kind != _INFERENCE
+            trace.steps += trace.kind != INFERENCE
             self.mark(events.STEP)
-            if trace.kind != _INFERENCE and trace.steps < trace.wanted_steps:
+            if trace.kind != INFERENCE and trace.steps < trace.wanted_steps:
                 return
             self.interrupt()
         now = perf_counter_ns()
         step_s, self._step_ended_ns = (now - (self._step_ended_ns or now)) / 1e9, now
-        if not self._wanted or trace is not None or not self._probe.backwards:
-            return
-        if self._wants_dataflow and not self._timings and self._step_nodes > _MANY_NODES:
-            if self._steps > 1:  # each trace is dear, so one step must do for all
-                self._begin(_DATAFLOW, 2 + 10 * step_s)
-        elif self._step_nodes > _MOST_NODES and self._has_traced:
-            return
-        elif self._wants_dataflow and self._timings and self._steps >= _FIRST_DATAFLOW_STEP:
-            if self._can_afford(_DATAFLOW_COST * self._timing_cost_s, _ALLOWANCE_S):
-                self._begin(_DATAFLOW, 1 + 10 * step_s, steps=2)
-        elif self._steps >= self._next_timing and self._timings < _MOST_TIMINGS:
-            is_first = not self._timings
-            if is_first or self._can_afford(self._timing_cost_s, _TIMING_ALLOWANCE_S):
-                self._begin(_TIMING, 1 + 4 * step_s)
-
-    def _can_afford(self, cost_s: float, allowance_s: float) -> bool:
-        elapsed_s = (perf_counter_ns() - self._probe.timeline.origin_ns) / 1e9
-        return self._spent_s + cost_s < allowance_s + _ALLOWANCE_SHARE * elapsed_s
+        if self._schedule.is_on and trace is None and self._probe.backwards:
+            self._begin(self._schedule.after_step(step_s, self._step_nodes))
 
     @contextlib.contextmanager
     def _own_time(self) -> Iterator[None]:
@@ -213,12 +175,13 @@ class StepTracer:
             if collects:
                 gc.enable()
             self._probe.timeline.enter(previous)
-            self._spent_s += (perf_counter_ns() - began) / 1e9
+            self._schedule.spent_s += (perf_counter_ns() - began) / 1e9
 
-    def _begin(self, kind: str, longest_s: float, steps: int = 1) -> None:
+    def _begin(self, plan: Plan | None) -> None:
         # PyTorch writes to freed memory if a range is closed under a later profiler, or a thread ends under one.
-        if not self._wanted or self._ranges or self._torch.autograd._profiler_enabled():
+        if plan is None or not self._schedule.is_on or self._ranges or self._torch.autograd._profiler_enabled():
             return
+        kind, longest_s, steps = plan
         if get_ident() != main_thread().ident:
             self._give_up("training runs outside the main thread")
             return
@@ -229,7 +192,7 @@ class StepTracer:
                 return
             if on_device and self._torch.cuda.is_current_stream_capturing():
                 return
-            profiler = QuietProfiler(self._torch, on_device, with_memory=kind == _DATAFLOW)
+            profiler = QuietProfiler(self._torch, on_device, with_memory=kind == DATAFLOW)
             self._starting = True
             try:
                 profiler.start()
@@ -244,7 +207,7 @@ class StepTracer:
                 wanted_steps=steps,
                 first_node=self._nodes_made(),
             )
-            if kind == _DATAFLOW:
+            if kind == DATAFLOW:
                 self.trace.lines = LineTracer(self._probe.stacks, self._on_line)
             self._probe.timeline.on_label = self._on_label
 
@@ -282,14 +245,14 @@ class StepTracer:
                     trace.lines.pause()
                 self.mark(events.GAP)
                 self._mute(True)
-        is_large = self._nodes_made() - trace.first_node > trace.wanted_steps * _MOST_NODES * 1.2
+        is_large = self._nodes_made() - trace.first_node > trace.wanted_steps * MOST_NODES * 1.2
         if (now > trace.deadline_ns or is_large) and label not in (labels.BACKWARD, labels.GC):
             self.interrupt()
 
     def _give_up(self, reason: str | None) -> None:
-        if self._wanted and reason:
+        if self._schedule.is_on and reason:
             self._probe.note_facts(not_traced=f"modules, operators and memory, since {reason}")
-        self._wanted = False
+        self._schedule.is_on = False
         self.interrupt()
 
     def interrupt(self) -> None:
@@ -301,17 +264,16 @@ class StepTracer:
             self.trace, timeline.on_label, results = None, None, trace.profiler.stop()
             line: dict[str, Any] = {"kind": trace.kind, "steps": trace.steps, "used": trace.profiler.used}
             line |= {"start": timeline.microseconds(trace.began_ns), "end": timeline.microseconds(began)}
-            if not trace.steps and (nodes := self._nodes_made() - trace.first_node) > _MANY_NODES:
+            if not trace.steps and (nodes := self._nodes_made() - trace.first_node) > MANY_NODES:
                 line["part"] = min(1.0, nodes / max(self._step_nodes, 1))  # of a step
-            if self._probe.active and (trace.steps or trace.kind == _INFERENCE or "part" in line):
-                self._has_traced = True
+            if self._probe.active and (trace.steps or trace.kind == INFERENCE or "part" in line):
+                self._schedule.has_traced = True
                 line |= self._tables(trace, results)
             else:
-                self._cut_short += 1
-                self._wanted &= self._cut_short < _MOST_CUT_SHORT
+                self._schedule.count_cut_short()
             self._probe.writer.add("trace", **line)
-        if trace.kind != _INFERENCE and trace.wanted_steps == 1:
-            self._timing_cost_s = (perf_counter_ns() - began) / 1e9
+        if trace.kind != INFERENCE and trace.wanted_steps == 1:
+            self._schedule.timing_cost_s = (perf_counter_ns() - began) / 1e9
 
     def _tables(self, trace: _Trace, results: Any) -> dict[str, Any]:
         torch = self._torch
@@ -322,7 +284,7 @@ class StepTracer:
         tables: dict[str, Any] = {"on_device": trace.on_device, "labels": summary.labels(traced)}
         tables["overhead_s"] = len(traced.details) * _EVENT_S + trace.profiler.used.get("system_s", 0)
         if trace.lines is not None:
-            self._wants_dataflow = False
+            self._schedule.wants_dataflow = False
             optimised = memory.optimised(torch, list(self.optimizers_made))
             with_gradients = memory.with_gradients(torch, models) if optimised else set()
             flows = Dataflow(torch, traced, set(held["weights"]) | optimised, optimised, with_gradients).flows
@@ -333,23 +295,22 @@ class StepTracer:
             tables["overhead_s"] += len(traced.details) * _EVENT_S + trace.lines.events * _LINE_S
         if trace.wanted_steps > 1:
             return tables
-        if trace.kind != _INFERENCE and not (trace.steps or trace.has_backward):
+        if trace.kind != INFERENCE and not (trace.steps or trace.has_backward):
             self._probe.note_facts(not_traced="modules, operators and memory, since a pass has too many operations")
             return tables
-        self._covered |= {label for _, label in traced.module_s}
-        if trace.kind != _INFERENCE:
-            if not self._timings:
+        self._schedule.covered |= {label for _, label in traced.module_s}
+        if trace.kind != INFERENCE:
+            if not self._schedule.timings:
                 sizes = {kind: sum(storages.values()) for kind, storages in held.items()}
                 sizes["weights"] += sizes.pop("buffers")
                 tables["memory"] = sizes | {"activations": trace.activations or None}
-            self._timings += 1
-            self._next_timing = max(_SECOND_TIMING_STEP, 2 * self._steps)
+            self._schedule.count_timing()
         return tables | {"modules": summary.modules(traced, described), "operators": summary.operators(traced)}
 
     def _at_exit(self) -> None:
         """Measure the device's peak, now that nothing of the script's can be disturbed."""
         self.interrupt()
-        if self._timings and self._wanted:
+        if self._schedule.timings and self._schedule.is_on:
             with self._own_time():
                 device, dtype = self.model.get("device", "cpu"), self.model.get("dtype", "float32")
                 if device == "cuda":
