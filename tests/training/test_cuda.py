@@ -257,3 +257,42 @@ def test_the_profiler_changes_no_result_and_adds_no_wait(tmp_path):
     assert "waited: False" in bare.stdout
     assert "device_idle_s" in profiled.report
     assert "Warning" not in profiled.stderr
+
+
+def test_traced_steps_give_the_devices_time_by_module_and_change_no_result(tmp_path):
+    code = """
+    import torch
+    from torch import nn
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(512, 4096), nn.ReLU(), nn.Linear(4096, 4096), nn.ReLU(), nn.Linear(4096, 8)).cuda()
+    x, optimizer = torch.randn(8192, 512, device="cuda"), torch.optim.Adam(model.parameters())
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    print(model[0].weight.sum().item())
+    """
+    bare, profiled = run_script(tmp_path, code), profile(tmp_path, code)
+    report, weights = profiled.report, 512 * 4096 + 4096 * 4096 + 4096 * 8
+    assert profiled.stdout == bare.stdout
+    assert report["flops_per_step"] == 2 * 8192 * (3 * weights - 512 * 4096)  # the input needs no gradient
+    assert report["modules"][0]["name"] == "2"
+    assert 0 < report["share_of_peak"] <= 1
+    assert report["memory"]["optimizer_bytes"] == pytest.approx(8 * weights, rel=0.01)
+    assert report["memory"]["device_peak_bytes"] > report["memory"]["activations_bytes"] >= 2 * 4 * 8192 * 4096
+
+
+def test_a_gpu_that_the_job_cannot_see_is_not_its_own(tmp_path, monkeypatch):
+    code = """
+    import time, torch
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8)))
+    optimizer, end = torch.optim.SGD(model.parameters(), 0.01), time.monotonic() + 4
+    while time.monotonic() < end:
+        model(torch.randn(512, 1024)).square().mean().backward()
+        optimizer.step()
+    """
+    for name, visible in (("seen", "0"), ("hidden", "")):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        (tmp_path / name).mkdir()
+        found = [each["name"] for each in profile(tmp_path / name, code).report["findings"]]
+        assert ("unused-gpu" in found) == (name == "seen")

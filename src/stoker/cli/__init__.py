@@ -20,12 +20,14 @@ from stoker.cli import (
     report,
     run,
     script,
+    tune,
 )
 from stoker.cli.classifier import evaluate, predict, train
 from stoker.errors import StokerError, StokerWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings=script.PARSING)(profile.profile)
+app.command(context_settings=script.PARSING)(tune.tune)
 app.command(context_settings=script.PARSING)(run.run)
 app.command()(report.report)
 app.command()(compare.compare)

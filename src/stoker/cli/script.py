@@ -1,4 +1,4 @@
-"""The arguments with which `stoker profile` and `stoker run` are given a script, a module or a command."""
+"""The arguments with which `stoker profile`, `tune` and `run` are given a script, a module or a command."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from stoker.errors import MissingError, warn
+from stoker.errors import MissingError
 
 # Everything from the script's name on is the script's, whatever it looks like.
 PARSING = {"allow_interspersed_args": False}
@@ -32,9 +32,9 @@ def command_line(subcommand: str, command: list[str], module: bool) -> list[str]
     return [*interpreter, *command]
 
 
-def warn_if_isolated(command: list[str]) -> None:
-    """Warn of a Python option that skips `sitecustomize` on PYTHONPATH, by which the loader is swapped."""
-    if os.path.basename(command[0]).startswith("python"):
-        for option in takewhile(lambda word: re.fullmatch(r"-[bBdEiIOPqsSuv]+", word), command[1:]):
-            if set(option) & set("EIS"):
-                warn(f"With python {option}, the script keeps torch's DataLoader. Leave out -E, -I and -S.")
+def is_isolated(command: list[str]) -> str | None:
+    """Return the Python option that skips `sitecustomize` on PYTHONPATH, by which Stoker gets in, if there is one."""
+    if not os.path.basename(command[0]).startswith("python"):
+        return None
+    options = takewhile(lambda word: re.fullmatch(r"-[bBdEiIOPqsSuv]+", word), command[1:])
+    return next((option for option in options if set(option) & set("EIS")), None)

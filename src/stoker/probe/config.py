@@ -21,13 +21,15 @@ class ProbeConfig(NamedTuple):
 
 def environment_for(config: ProbeConfig, environment: Mapping[str, str]) -> dict[str, str]:
     """Return the environment variables that make every Python process start the probe."""
-    return {VARIABLE: json.dumps(config), "PYTHONPATH": _with_startup_folder(environment)}
+    return {VARIABLE: json.dumps(config), "PYTHONPATH": with_startup_folder(environment)}
 
 
 def environment_for_swap(environment: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that make every Python process use Stoker's DataLoader, without a probe."""
-    return {_SWAP_VARIABLE: "1", "PYTHONPATH": _with_startup_folder(environment)}
+    return {_SWAP_VARIABLE: "1", "PYTHONPATH": with_startup_folder(environment)}
 
 
-def _with_startup_folder(environment: Mapping[str, str]) -> str:
-    return os.pathsep.join(filter(None, [_STARTUP_FOLDER, environment.get("PYTHONPATH")]))
+def with_startup_folder(environment: Mapping[str, str]) -> str:
+    """Return the `PYTHONPATH` by which every Python process runs our `sitecustomize`."""
+    others = [each for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each != _STARTUP_FOLDER]
+    return os.pathsep.join(filter(None, [_STARTUP_FOLDER, os.pathsep.join(others)]))

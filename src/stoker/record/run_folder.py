@@ -10,6 +10,7 @@ from pathlib import Path
 from stoker.errors import StorageError, UsageError
 from stoker.record.writer import FOLDER
 
+TUNING = "tune.json"
 _REPORTS = "report.json", "report.html", "trace.json", "speedscope.json", FOLDER
 _RESULTS = "tensorboard", "model.pt", "best.pt", "checkpoint.pt", "metrics.json", "report.json", FOLDER
 
@@ -21,6 +22,12 @@ def check_free(out: Path) -> None:
     if any((out / name).exists() for name in _RESULTS):
         go_on = "Resume it, choose" if (out / "checkpoint.pt").exists() else "Choose"
         raise UsageError(f"{out} already holds a run. {go_on} another --out, or delete that folder.")
+
+
+def subject_of(command: list[str]) -> str:
+    """Return the script, module or program that a command runs."""
+    named = command[2:3] if command[1:2] == ["-m"] else command
+    return next((word for word in command if word.endswith(".py")), named[0])
 
 
 def create(out: Path | None, subject: str) -> Path:

@@ -12,6 +12,7 @@ from stoker.diagnose.diagnosis import diagnose
 from stoker.errors import DataError, StokerError
 from stoker.host.atomic import replacing, write_json
 from stoker.record.reader import read_record
+from stoker.record.run_folder import TUNING
 from stoker.report.calls.call_tree import call_trees_of
 from stoker.report.calls.speedscope import speedscope_of
 from stoker.report.json_report import as_json
@@ -32,6 +33,15 @@ def _naming_damage(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def _tuning(folder: Path) -> dict[str, Any] | None:
+    """Return the wording of what `stoker tune` found, if it made this run."""
+    if not (folder / TUNING).exists():
+        return None
+    from stoker.report.tuning import tuning_text
+
+    return tuning_text(json.loads((folder / TUNING).read_bytes()), folder)
+
+
 def summary_of(folder: Path) -> dict[str, Any]:
     """Return the contents of `report.json` for the record as it is now, without writing anything."""
     with _naming_damage(folder):
@@ -39,13 +49,18 @@ def summary_of(folder: Path) -> dict[str, Any]:
 
 
 def report(folder: Path, to: TextIO) -> None:
-    """Write `report.json`, `report.html`, `trace.json` and `speedscope.json`, and print the summary."""
+    """Write the reports, and print the summary."""
+    print_summary(write_reports(folder, to), folder, to)
+
+
+def write_reports(folder: Path, to: TextIO) -> dict[str, Any]:
+    """Write `report.json`, `report.html`, `trace.json` and `speedscope.json`, and return the first's contents."""
     with _naming_damage(folder):
         diagnosis = diagnose(read_record(folder))
         summary = as_json(diagnosis)
         trees = call_trees_of(diagnosis.run)
         texts = {
-            "report.html": page_of(diagnosis, summary, trees),
+            "report.html": page_of(diagnosis, summary, trees, _tuning(folder)),
             "speedscope.json": json.dumps(speedscope_of(trees, folder.resolve().name), separators=(",", ":")),
             "trace.json": json.dumps(trace_of(diagnosis.run), separators=(",", ":")),
         }
@@ -56,4 +71,4 @@ def report(folder: Path, to: TextIO) -> None:
                 file.write(text.encode(errors="backslashreplace"))
     except OSError as error:
         print(f"stoker: cannot write the reports in {folder}: {error.strerror}.", file=to)
-    print_summary(summary, folder, to)
+    return summary

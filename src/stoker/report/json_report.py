@@ -42,12 +42,12 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
                 "saving_s": round(float(finding.saving_s), 3),
                 "took_s": round(float(finding.took_s), 3),
                 "changes_results": finding.changes_results,
-                "locations": [_location(run, each) for each in finding.locations],
+                "locations": [location_of(run, each) for each in finding.locations],
             }
             for finding in diagnosis.findings
         ],
         "notes": [
-            {"name": note.name, "text": note.text, "locations": [_location(run, each) for each in note.locations]}
+            {"name": note.name, "text": note.text, "locations": [location_of(run, each) for each in note.locations]}
             for note in diagnosis.notes
         ],
         "health": [finding for event in trained for finding in event["health"]],
@@ -128,7 +128,7 @@ def _memory(loop: SteadyLoop) -> dict[str, Any]:
         "device_peak_bytes": track.facts.get("device_peak_bytes"),
         "growth_bytes_per_step": round(loop.growth_bytes_per_step) if loop.peak_bytes and track.steps else None,
         **{f"{kind}_bytes": track.traces.memory.get(kind) for kind in kinds},
-        "locations": [_location(track.run, each) for each in growth_lines(track)] if track.steps else [],
+        "locations": [location_of(track.run, each) for each in growth_lines(track)] if track.steps else [],
     }
 
 
@@ -154,7 +154,7 @@ def _device_idle(track: Track) -> dict[str, float] | None:
     return {phase: round(timeline.exposed_total(phase), 6) for phase in timeline.totals}
 
 
-def _location(run: ProfiledRun, location: Location) -> dict[str, Any]:
+def location_of(run: ProfiledRun, location: Location) -> dict[str, Any]:
     return {
         "file": run.record.shown_path(location.file),
         "line": location.line,
@@ -175,7 +175,9 @@ def _hot_lines(run: ProfiledRun) -> list[dict[str, Any]]:
             phases[activity.phase] += activity.host_s
         callee = "import" if all(each.call_site.importing for each in activities) else main_callee(activities)
         spent = round(phases.total(), 3)
-        rows.append({**_location(run, line), "seconds": spent, "phase": phases.most_common(1)[0][0], "callee": callee})
+        rows.append(
+            {**location_of(run, line), "seconds": spent, "phase": phases.most_common(1)[0][0], "callee": callee}
+        )
     rows = [row for row in rows if row["seconds"] >= _LEAST_HOT_SHARE * run.wall_s]
     return sorted(rows, key=lambda row: -row["seconds"])[:_HOT_LINES]
 
@@ -184,7 +186,7 @@ def _hot_calls(run: ProfiledRun) -> list[dict[str, Any]]:
     found = hot_calls(run.lead)
     least_s = _LEAST_HOT_SHARE * sum(hot.seconds for hot in found)
     return [
-        {"call": call, "phase": phase, "seconds": round(spent, 6), "locations": [_location(run, at) for at in lines]}
+        {"call": call, "phase": phase, "seconds": round(spent, 6), "locations": [location_of(run, at) for at in lines]}
         for lines, phase, spent, call in found[:_HOT_LINES]
         if spent >= least_s
     ]
@@ -203,5 +205,5 @@ def _loader(loader: ProfiledLoader) -> dict[str, Any]:
         "work_cpu_s": round(loader.work_cpu_s, 3),
         "blocked_s": round(loader.blocked_s, 3),
         "stages": loader.stages,
-        "locations": [_location(loader.track.run, each) for each in loader.made_at()[-1:]],
+        "locations": [location_of(loader.track.run, each) for each in loader.made_at()[-1:]],
     }

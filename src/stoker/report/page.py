@@ -32,8 +32,8 @@ def render(template: str, filters: dict[str, Any] | None = None, **values: Any) 
     )
 
 
-def page_of(diagnosis: Diagnosis, report: dict[str, Any], trees: list[CallTree]) -> str:
-    """Return `report.html` for a diagnosis, its `report.json` and its call trees."""
+def page_of(diagnosis: Diagnosis, report: dict[str, Any], trees: list[CallTree], tuning: dict[str, Any] | None) -> str:
+    """Return `report.html` for a diagnosis, its `report.json`, its call trees, and what was tried on the script."""
     run = diagnosis.run
     filters = {
         "seconds": seconds,
@@ -46,11 +46,14 @@ def page_of(diagnosis: Diagnosis, report: dict[str, Any], trees: list[CallTree])
     }
     command = report["command"]
     heading, *lead = re.split(r"(?<=\.) (?=[A-Z])", report["verdict"], maxsplit=1)
+    if tuning:
+        heading, lead = tuning["verdict"], [f"Before any lever: {report['verdict']}"]
     return render(
         "page.html",
         filters,
         report=report,
         heading=heading,
+        tuning=tuning,
         lead="".join(lead),
         notes=distinct_notes(report),
         command=shlex.join([Path(command[0]).name, *command[1:]]) if command else "",

@@ -78,7 +78,7 @@ def run(
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=die_with_parent())
     except OSError as error:
-        raise _cannot_run(command, error) from error
+        raise cannot_run(command, error) from error
 
     def forward(number: int, _: FrameType | None) -> None:
         if not witness.also_got(number) if witness else number != signal.SIGINT:
@@ -108,10 +108,10 @@ def become(command: list[str], environment: Mapping[str, str]) -> None:
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
-        raise _cannot_run(command, error) from error
+        raise cannot_run(command, error) from error
 
 
-def _cannot_run(command: list[str], error: OSError) -> UsageError:
+def cannot_run(command: list[str], error: OSError) -> UsageError:
     return UsageError(f"Cannot run {command[0]}: {error.strerror}. Check the name, and that it is executable.")
 
 

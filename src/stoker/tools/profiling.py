@@ -22,8 +22,7 @@ def profile_command(
     command: list[str], out: Path | None, max_steps: int | None, max_seconds: float | None, swap_loader: bool
 ) -> int:
     """Run it, report, and return its return code."""
-    named = command[2:3] if command[1:2] == ["-m"] else command
-    folder = run_folder.create(out, next((word for word in command if word.endswith(".py")), named[0]))
+    folder = run_folder.create(out, run_folder.subject_of(command))
     config = ProbeConfig(str(folder.absolute()), time.time(), max_steps, max_seconds, swap_loader)
     monitors: list[SystemMonitor] = []
 
