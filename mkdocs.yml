@@ -51,6 +51,7 @@ nav:
       - start/migrating.md
   - Guides:
       - guides/profiling.md
+      - guides/tuning.md
       - guides/dataloader.md
       - guides/own-dataset.md
       - guides/frameworks.md

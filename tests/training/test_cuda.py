@@ -1,6 +1,7 @@
 """The CUDA paths, on a real GPU. Without one, all of these are skipped."""
 
 import copy
+import json
 import os
 import signal
 
@@ -280,6 +281,29 @@ def test_traced_steps_give_the_devices_time_by_module_and_change_no_result(tmp_p
     assert 0 < report["share_of_peak"] <= 1
     assert report["memory"]["optimizer_bytes"] == pytest.approx(8 * weights, rel=0.01)
     assert report["memory"]["device_peak_bytes"] > report["memory"]["activations_bytes"] >= 2 * 4 * 8192 * 4096
+
+
+def test_the_levers_for_a_gpu_are_applied_and_a_reused_buffer_is_still_waited_for(tmp_path):
+    code = """
+    import torch
+    batches = torch.utils.data.DataLoader(torch.arange(64.0).repeat(2000, 1).T, 8)
+    buffer, copies = torch.zeros(1 << 20).pin_memory(), []
+    torch.ones(1).cuda().add(1).sum().item()
+    pinned = [each for each in batches]
+    warm = [each.cuda() for each in pinned]
+    del warm
+    torch.cuda._sleep(int(2e9))
+    done = torch.cuda.current_stream().record_event()
+    on_gpu = [each.to("cuda") for each in pinned]
+    print(pinned[0].is_pinned(), done.query(), torch.backends.cudnn.benchmark, torch.get_float32_matmul_precision())
+    for number in range(3):
+        copies.append(buffer.fill_(number).to("cuda"))
+    print([each.mean().item() for each in copies], torch.cat(on_gpu)[:, 0].sum().item())
+    """
+    levers = dict.fromkeys(["copies", "tf32", "cudnn_autotuner"], True)
+    (tmp_path / "tune.json").write_text(json.dumps({"version": 1, "levers": levers, "command": ["a.py"], "cores": 1}))
+    done = run_script(tmp_path, code, "-m", "stoker", "run", "--tuned", ".")
+    assert done.stdout == "True False True high\n[0.0, 1.0, 2.0] 2016.0\n"
 
 
 def test_a_gpu_that_the_job_cannot_see_is_not_its_own(tmp_path, monkeypatch):

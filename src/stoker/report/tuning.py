@@ -73,7 +73,7 @@ def row_of(trial: Row) -> Row:
         "speedup": f"{trial['speedup']:.2f}x" if measured else "",
         "interval": "{:.2f} to {:.2f}".format(*trial["interval"]) if measured else "",
         "results": _RESULTS.get(trial["results"], "") if measured else "",
-        "outcome": "kept" if trial["kept"] else trial["objection"] or "another is better",
+        "outcome": "kept" if trial["kept"] else trial["objection"] or "not chosen",
         "kept": trial["kept"],
         "note": note.strip(),
     }

@@ -114,7 +114,7 @@ def _steady(baseline: _Side, trial: _Side) -> list[tuple[Block, Block]]:
     """Return the blocks after the warm-up, without those in which something was compiled, unless most are such."""
     blocks = list(zip(baseline.blocks[2:], trial.blocks[2:], strict=False))
     steady = [pair for pair in blocks if not any(block.compiled for block in pair)]
-    return steady if len(steady) >= max(_FEWEST_BLOCKS, _BLOCKS // 3) or trial.has_ended is False else blocks
+    return steady if len(steady) >= max(_FEWEST_BLOCKS, _BLOCKS // 3) or not trial.has_ended else blocks
 
 
 def _is_hopeless(baseline: _Side, trial: _Side) -> bool:

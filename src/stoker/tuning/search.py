@@ -89,7 +89,7 @@ class Search:
             tried = {name for each in self.measurements for name in each.settings}
             self.skipped |= {name: "the search stopped first" for name in waiting if name not in tried}
             if self.chosen is None and (good := list(filter(self._is_good, self.measurements))):
-                self._keep(max(good, key=lambda each: each.speedup.low if each.speedup else 0), winners)
+                self._keep(max(good, key=lambda each: each.speedup.low if each.speedup else 0))
 
     def _proposals(self, names: list[str]) -> dict[str, list[Proposal]]:
         found = {}
@@ -125,7 +125,7 @@ class Search:
             if measurement.status != "measured" or not self._is_allowed(measurement):
                 break
         good = list(filter(self._is_good, tried))
-        # A later proposal changes more, and must be better beyond doubt of the sign.
+        # A later proposal changes more, so it has to be clearly better.
         best = max(good, key=lambda each: each.gain / LEAST_GAIN ** good.index(each), default=None)
         return [best] if best else []
 
@@ -133,23 +133,26 @@ class Search:
         """Measure the winners again, together. What was picked for its figure needs a new one."""
         settings = {name: value for each in reversed(winners) for name, value in each.settings.items()}
         together = Measurement(settings, steps=max(each.steps for each in winners))
-        self._measure(together, _CONFIRMING_PAIRS)
         best = winners[0]
-        if settings == best.settings:
-            together.first_one_off_s = best.first_one_off_s
-            self.measurements.remove(best)
-        elif not self._is_good(together) or (best.speedup and together.gain < best.speedup.low):
-            # They get in each other's way, so the last joins no further.
+        try:
+            self._measure(together, _CONFIRMING_PAIRS)
+        finally:
+            if settings == best.settings:  # one row for both
+                together.first_one_off_s = best.first_one_off_s
+                self.measurements.remove(together if together.status == "unfinished" else best)
+        gains_less = best.speedup is not None and together.gain < best.speedup.low
+        if settings != best.settings and (gains_less or not self._is_good(together)):
+            # They get in each other's way, so try without the least of them.
             self._choose(winners[:-1])
             if not self._is_good(together) or (self.chosen and self.chosen.gain >= together.gain):
                 return
         if self._is_good(together):
-            self._keep(together, winners)
+            self._keep(together)
 
-    def _keep(self, chosen: Measurement, winners: list[Measurement]) -> None:
+    def _keep(self, chosen: Measurement) -> None:
         self.chosen = chosen
         for each in self.measurements:
-            each.kept = each is chosen or (each in winners and each.settings.items() <= chosen.settings.items())
+            each.kept = self._is_good(each) and each.settings.items() <= chosen.settings.items()
 
     def _is_allowed(self, measurement: Measurement) -> bool:
         return measurement.results != losses.CHANGED or self.may_change_results

@@ -43,10 +43,14 @@ def _compile_after_first_update(torch: Any, names: list[str], patches: Patches) 
     watching, call = Patches(patches.fail), torch.nn.Module.__call__
     called: dict[int, Any] = {}
     depth = updates = 0
+    is_watching = True
 
     def watch(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal depth
+        nonlocal depth, is_watching
+        if not is_watching:  # another lever has wrapped this since, so it could not be taken out
+            return call(module, *args, **kwargs)
         if not depth and updates and id(module) in called:
+            is_watching = False
             watching.undo()
             for each in called.values():
                 each.compile()

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from stoker.probe import patching
 from stoker.probe.patching import Patches
+from stoker.probe.timeline import PROFILER
 from stoker.tuning.trial import diversion
 from stoker.tuning.trial.loops import Loops
 from stoker.tuning.trial.plan import ANSWERS, EVENTS, FILES, STOP, VARIABLE, Plan
@@ -83,7 +84,9 @@ class _Reporter:
 
     def _after_probes_step(self, optimizer: int) -> None:
         self._by_optimizer = bool(optimizer and self._session.current.backwards and self._losses_seen)
+        previous = self._session.enter(PROFILER)
         self._after_step()
+        self._session.enter(previous)
 
     def _after_step(self) -> None:
         self._steps += 1

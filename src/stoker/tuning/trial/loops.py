@@ -1,6 +1,7 @@
 """Finds the loops around a training step: whether they have been left, and how often they will run."""
 
 import ast
+import dis
 import linecache
 import math
 import operator
@@ -52,6 +53,8 @@ def _holds(node: ast.stmt, line: int) -> bool:
 
 
 def _loops_at(frame: FrameType) -> list[ast.For | ast.While]:
+    if not any("BACKWARD" in each.opname for each in dis.get_instructions(frame.f_code)):  # spares the parsing
+        return []
     try:
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
     except SyntaxError:
