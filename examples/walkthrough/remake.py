@@ -19,11 +19,12 @@ from playwright.sync_api import sync_playwright
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parents[1] / "docs/start/walkthrough.md"
 IMAGES = HERE.parents[1] / "docs/images"
+TUNING = Path("runs/tuned/printed.txt")
 # Each picture's run, and the elements of the report at which it begins and ends.
 PICTURES = {
     "report": ("runs/0", "header", ".finding >> nth=1"),
     "report-time": ("runs/0", "#time", "#time"),
-    "report-fixed": ("runs/3", "header", "#time .phases"),
+    "report-tuned": ("runs/tuned", "header", "#tuning"),
 }
 
 
@@ -50,14 +51,24 @@ def profile(number):
         python("-m", "stoker", "profile", "--out", f"runs/{number}", "train.py")
 
 
+def tune(number):
+    if not TUNING.exists():
+        Path("train.py").write_text(versions()[number])
+        command = [sys.executable, "-m", "stoker", "tune", "--out", TUNING.parent, "train.py"]
+        printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        TUNING.write_text("\n".join(map(str.rstrip, printed.strip().splitlines())))
+
+
 def write_output():
     """Fill the block of text that follows each command of the page."""
 
     def filled(match):
+        if "stoker tune" in match["lead"]:
+            return f"{match['lead']}{TUNING.read_text()}\n```"
         command = ["report", match["run"]] if match["run"] else match["compare"].split()
         return f"{match['lead']}{python('-m', 'stoker', *command)}\n```"
 
-    commands = r"stoker (?:profile --out (?P<run>\S+) train\.py|(?P<compare>compare [^\n]*))"
+    commands = r"stoker (?:profile --out (?P<run>\S+) train\.py|(?P<compare>compare [^\n]*)|tune [^\n]*)"
     pattern = rf"(?P<lead>{commands}\n```\n\n```text\n).*?```"
     PAGE.write_text(re.sub(pattern, filled, PAGE.read_text(), flags=re.DOTALL))
 
@@ -84,8 +95,9 @@ def main(folder):
         python(HERE / "make_photos.py")
         Path("train.py").write_text(versions()[-1])
         python("train.py")  # compiles the kernels, so that no profile shows that
-    for number in range(len(versions())):
+    for number in (0, 1, 3):
         profile(number)
+    tune(2)
     write_output()
     take_pictures()
 

@@ -171,10 +171,11 @@ class Samples(torch.utils.data.Dataset):
         self.calls += 1
         return torch.full([4], {value} / 100)
 
+loader = torch.utils.data.DataLoader(Samples(), 4)
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 try:
-    for batch in torch.utils.data.DataLoader(Samples(), 4):
+    for batch in loader:
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
