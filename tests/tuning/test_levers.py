@@ -31,14 +31,14 @@ class Images(torch.utils.data.Dataset):
     def __getitem__(self, index):
         return self.data[index], torch.get_num_threads()
 
-net = nn.Sequential(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()), nn.Conv2d(4, 2, 3), nn.Flatten())
+net = nn.Sequential(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()), nn.Conv2d(4, 2, 3), nn.Tanh())
 model, loader = copy.deepcopy(net), DataLoader(Images(), 4, False, None, None, 1)
 optimizer, losses = torch.optim.Adam(model.parameters(), 0.01, foreach=False), []
 if os.path.exists("resume.pt"):
     optimizer.load_state_dict({**optimizer.state_dict(), "state": torch.load("resume.pt")})
 for images, threads in loader:
     optimizer.zero_grad()
-    (loss := model(images).square().mean()).backward()
+    (loss := model(images).view(4, -1)[:, ::3].square().mean()).backward()
     optimizer.step()
     losses.append(loss.item())
 save_file(model.state_dict(), "model.safetensors")

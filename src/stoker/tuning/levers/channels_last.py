@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 class _ChannelsLast(Lever):
     rounding = 2e-3  # on a GPU, convolutions are in TF32, and other kernels round otherwise
-    if_it_crashes = "Where `.view(` fails on a convolution's result, write `.reshape(`, and tune again."
+    if_it_crashes = "Where `.view(` fails on a weight or its gradient, write `.reshape(`, and tune again."
 
     def propose(self, evidence: "Evidence") -> Iterator[Proposal]:
         modules = evidence.track.traces.modules
@@ -32,7 +32,7 @@ class _ChannelsLast(Lever):
     def edits(self, value: Any, evidence: "Evidence") -> list[Edit]:
         text = (
             "Call `model.to(memory_format=torch.channels_last)` before the optimizer is made. "
-            "Code that the trials did not reach may need `.reshape(` for `.view(`."
+            "Where `.view(` then fails on a convolution's result, write `.reshape(`."
         )
         return [Edit(text, evidence.optimizer_line)]
 
@@ -44,13 +44,27 @@ class _ChannelsLast(Lever):
 def _convert_with_optimizer(patches: Patches, torch: Any) -> None:
     """Convert when an optimizer is made. Initialising a converted weight would give it other random values."""
     layers: weakref.WeakSet[Any] = weakref.WeakSet()
+    weights_shapes: set[Any] = set()
+    view = torch.Tensor.view
 
     def convert(*_: Any) -> None:
         for layer in list(layers):
             weight = layer._parameters.get("weight")
             if type(weight) is torch.nn.Parameter and weight.dim() == 4 and weight.grad is None:
                 weight.data = weight.data.to(memory_format=torch.channels_last)
+                weights_shapes.add(weight.shape)
                 layers.discard(layer)
+
+    def view_of_any_layout(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """Lay a result out as the script expects. A weight has aliases, which would miss a write through the view."""
+        try:
+            return view(tensor, *args, **kwargs)
+        except RuntimeError:
+            is_result = tensor.dim() == 4 and tensor._base is None and tensor.shape not in weights_shapes
+            if not (is_result and tensor.is_contiguous(memory_format=torch.channels_last)):
+                raise
+        tensor.data = tensor.data.contiguous()
+        return view(tensor, *args, **kwargs)
 
     def match_state(optimizer: Any, _: Any) -> None:
         """Give loaded moments their weights' layout. A fused optimizer goes through both in memory order."""
@@ -59,6 +73,7 @@ def _convert_with_optimizer(patches: Patches, torch: Any) -> None:
                 if torch.is_tensor(each) and each.dim() == 4 and each.shape == weight.shape:
                     state[name] = torch.empty_like(weight, dtype=each.dtype).copy_(each)
 
+    patches.replace(torch.Tensor, "view", view_of_any_layout)
     for kind in (torch.nn.Conv2d, torch.nn.ConvTranspose2d):
         for method in ("__init__", "__setstate__"):  # the latter makes copies
             patches.around(kind, method, lambda args, _: layers.add(args[0]), lambda *_: None)
