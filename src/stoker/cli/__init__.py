@@ -20,6 +20,7 @@ from stoker.cli import (
     report,
     run,
     script,
+    watch,
 )
 from stoker.cli.classifier import evaluate, predict, train
 from stoker.errors import StokerError, StokerWarning
@@ -28,6 +29,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command(context_settings=script.PARSING)(profile.profile)
 app.command(context_settings=script.PARSING)(run.run)
 app.command()(report.report)
+app.command()(watch.watch)
 app.command()(compare.compare)
 app.command()(inspect.inspect)
 app.command()(bench.bench)

@@ -22,9 +22,12 @@ from stoker.diagnose.rules import (
     tf_data_rules,
 )
 from stoker.diagnose.run import ProfiledRun, Track
-from stoker.diagnose.verdict import verdict_of
+from stoker.diagnose.standstill.before import record_before
+from stoker.diagnose.standstill.judging import Standstill, earlier_pauses, final_standstill
+from stoker.diagnose.verdict import verdict_after, verdict_of
 from stoker.record.types import Record
 
+_DAMAGE = KeyError, TypeError, IndexError, ValueError, ZeroDivisionError  # what reading a damaged record can raise
 # Where two rules claim the same time, the earlier one gets it. So those that know more of the cause come first.
 _RULES: list[Callable[[Track], Iterable[Claim]]] = [
     model_rules.anomaly_mode,
@@ -77,10 +80,27 @@ class Diagnosis:
     verdict: str
     findings: list[Finding]
     notes: list[Note]
+    standstill: Standstill | None = None  # in which it ended
 
 
 def diagnose(record: Record) -> Diagnosis:
     """Return the diagnosis of a run record. A rule that cannot read a damaged record adds a note instead."""
+    try:
+        standstill = final_standstill(record)
+        notes = earlier_pauses(record, standstill)
+        notes[:0] = [standstill.note()] if standstill and not standstill.is_finding else []
+    except _DAMAGE as error:
+        standstill, notes = None, [Note("rule-failed", f"The check for a hang could not read the record: {error!r}.")]
+    if standstill is None or not standstill.is_finding:
+        found = _diagnose(record)
+        return Diagnosis(found.run, found.verdict, found.findings, [*notes, *found.notes], standstill)
+    before = _diagnose(record_before(record, standstill))
+    findings = [standstill.finding(), *(before.findings if before.run.lead.steps else ())]
+    verdict = verdict_after(before.run, standstill)
+    return Diagnosis(ProfiledRun(record), verdict, findings, [*notes, *before.notes], standstill)
+
+
+def _diagnose(record: Record) -> Diagnosis:
     run = ProfiledRun(record)
     notes = [Note("damaged-record", text) for text in record.warnings]
     for track in run.ranks:
@@ -111,7 +131,7 @@ def _findings_of(track: Track, notes: list[Note]) -> list[Finding]:
     for rule in _RULES:
         try:
             claims.append(list(rule(track)))
-        except (KeyError, TypeError, IndexError, ValueError, ZeroDivisionError) as error:  # a damaged record
+        except _DAMAGE as error:
             notes.append(Note("rule-failed", f"The check {rule.__name__} could not read the record: {error!r}."))
     findings = settle(claims)
     # A faster step helps only until the loader's workers cannot keep up.

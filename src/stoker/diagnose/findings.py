@@ -16,7 +16,7 @@ DATA, LOOP, START, MACHINE, MODEL, RANKS = (
     "Avoidable work in the model",
     "Waiting for other ranks",
 )
-END = "Work after the last step"
+END, STANDSTILL = "Work after the last step", "Standing still"
 EVALUATION, MEMORY = "Evaluation", "Growing memory"  # the latter is reported however little time it costs
 
 

@@ -169,8 +169,7 @@ class ProfiledRun:
         self.ranks = self._ranks()
         self.lead = self.ranks[0]
         own = self._own_gpus(next((event["uuids"] for event in monitor.of_type("gpus")), []))
-        for reading in self.system:
-            reading["gpus"] = [gpu for gpu in reading.get("gpus", ()) if own(gpu["index"])]
+        self.system = [each | {"gpus": [g for g in each.get("gpus", ()) if own(g["index"])]} for each in self.system]
 
     def _own_gpus(self, uuids: list[str | None]) -> Callable[[int], bool]:
         """Return a test of whether a GPU is this job's: one that a rank used, or else one that it could see."""

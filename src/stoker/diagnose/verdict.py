@@ -3,6 +3,7 @@
 from stoker.diagnose.findings import DATA, END, LOOP, START, Finding, rate, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import ProfiledRun
+from stoker.diagnose.standstill.judging import Standstill
 from stoker.diagnose.steady import SteadyLoop
 from stoker.diagnose.timing.timeline import INPUT_PHASES, MODEL_PHASES
 from stoker.record import labels
@@ -35,6 +36,11 @@ def verdict_of(run: ProfiledRun, findings: list[Finding]) -> str:
         limit = f"{in_loop.area} {verb} this run: {which} below would save about {seconds(in_loop.saving_s)}"
         limit += f" of {wall} ({share:.0%})." if share >= 0.005 else f" of {wall}."
     return " ".join(filter(None, [limit, _rate(loop), _start(run, findings)]))
+
+
+def verdict_after(run: ProfiledRun, standstill: Standstill) -> str:
+    """Return the verdict of a run that stopped moving. `run` is what came before."""
+    return " ".join([standstill.headline(), *([_rate(SteadyLoop(run.lead))] if run.lead.steps > 2 else [])])
 
 
 def _largest_part(loop: SteadyLoop) -> str:

@@ -123,6 +123,13 @@ class Patches:
             wrapper.__module__ = owner.__name__  # pickle looks for it there, and `posix` still has the original
         self.replace(owner, name, wrapper)
 
+    def around_exported(self, owner: Any, package: str | None, name: str, before: Before, after: After) -> None:
+        """Wrap a function as `around` does, also where `package` has already exported it."""
+        original = getattr(owner, name, None)
+        self.around(owner, name, before, after)
+        if package and original is not None and vars(sys.modules[package]).get(name) is original:
+            self.replace(sys.modules[package], name, getattr(owner, name))
+
     def undo(self) -> None:
         """Revert every change, latest first, and stop watching imports."""
         if self in sys.meta_path:

@@ -8,6 +8,7 @@ import time
 from threading import get_ident
 from typing import Any
 
+from stoker.probe.standstill import dumps
 from stoker.probe.state import Probe
 from stoker.probe.timeline import GC
 from stoker.probe.tracing.lines import LineTracer
@@ -29,7 +30,7 @@ def install(probe: Probe) -> None:
     _time_collections(probe)
 
     def flush(*_: Any) -> None:
-        probe.flush()
+        probe.flush_at_last()
 
     # Forked workers leave by os._exit, and exec replaces the process; neither runs `atexit`.
     for name in ("_exit", "execv", "execve"):
@@ -38,8 +39,10 @@ def install(probe: Probe) -> None:
     def unblock(mask: Any, _: Any) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    # It would return at the sampler's next signal.
-    probe.patches.around(signal, "pause", lambda *_: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG]), unblock)
+    def block(*_: Any) -> Any:
+        return signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG, *[dumps.SIGNAL] * (sys.platform == "linux")])
+
+    probe.patches.around(signal, "pause", block, unblock)  # it would return at the probe's next signal
     probe.at_milestone.append(lambda: _note_setup(probe))
     probe.at_milestone.append(lambda: _note_usage(probe))
     probe.before_flush.append(lambda: _note_usage(probe))

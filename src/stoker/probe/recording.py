@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stoker.probe import session
 from stoker.probe.config import ProbeConfig, environment_for
-from stoker.probe.system import SystemMonitor
+from stoker.probe.system import Lookout, SystemMonitor
 
 
 def _exit_code(error: BaseException) -> int:
@@ -18,12 +18,17 @@ def _exit_code(error: BaseException) -> int:
 
 
 @contextlib.contextmanager
-def recording(folder: Path, began: float, command: list[str]) -> Iterator[None]:
-    """Record the block into `folder`, with any processes that it starts. `began` is the run's Unix start time."""
+def recording(folder: Path, began: float, command: list[str], lookout: Lookout | None) -> Iterator[None]:
+    """Record the block into `folder`, with any processes that it starts. `began` is the run's Unix start time.
+
+    Without a `lookout`, this process joins a run that another one monitors.
+    """
     config = ProbeConfig(str(folder.absolute()), began)
-    monitor = SystemMonitor(config, command)
-    monitor.watch(os.getpid())
     added = environment_for(config, os.environ)
+    if monitor := lookout and SystemMonitor(config, command, lookout):
+        monitor.watch(os.getpid())
+    else:
+        added["STOKER_PROBE_WARNED"] = "1"  # the other may remove the folder of a run that fails at once
     before = {name: os.environ.get(name) for name in added}
     os.environ.update(added)
     session.start(config)
@@ -35,7 +40,8 @@ def recording(folder: Path, began: float, command: list[str]) -> Iterator[None]:
         raise
     finally:
         session.stop()
-        monitor.finish(code=code)
+        if monitor:
+            monitor.finish(code=code)
         for name, value in before.items():
             if value is None:
                 os.environ.pop(name, None)

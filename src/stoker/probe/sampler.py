@@ -24,7 +24,7 @@ def _interval_after(elapsed_ns: int) -> int:
     return min(max(early, elapsed_ns // 10_000), 250_000_000)
 
 
-def _current_frames() -> dict[int, FrameType]:
+def current_frames() -> dict[int, FrameType]:
     """Return each thread's frame. The collector is held off, since it can deadlock Python 3.11 here (gh-106883)."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -60,6 +60,10 @@ class Sampler:
     @property
     def was_late(self) -> bool:
         return self.late_ns > _LATE_NS
+
+    @property
+    def by_signal(self) -> bool:
+        return self._alarm is not None
 
     def start(self) -> bool:
         """Start sampling, and return whether it is by signal. If not, a thread does it, with the GIL's bias."""
@@ -116,7 +120,7 @@ class Sampler:
     def _sample(self, frame: FrameType | None, now: int, weight: int, late: bool) -> None:
         timeline, cpu = self._timeline, thread_time_ns()
         if timeline.owner != get_ident():
-            frame, late = _current_frames().get(timeline.owner, frame), False
+            frame, late = current_frames().get(timeline.owner, frame), False
         row = now, timeline.current, self._stacks.number(frame, late), weight // 1000, (cpu - self._cpu) // 1000
         timeline.samples.append(row)
         waits_for_loader = timeline.current > PROFILER and cpu - self._cpu < weight / 2  # on whatever kind of lock
@@ -127,7 +131,7 @@ class Sampler:
             self._sample_others(now, weight)
 
     def _sample_others(self, now: int, weight: int) -> None:
-        for ident, frame in _current_frames().items():
+        for ident, frame in current_frames().items():
             if ident not in (self._timeline.owner, get_ident()) and not frame.f_code.co_filename.endswith(_WAITING):
                 self._timeline.samples.append((now, THREAD, self._stacks.number(frame), weight // 1000, 0))
 

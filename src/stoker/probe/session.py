@@ -7,7 +7,15 @@ import sys
 
 from stoker.probe import patching, python_hooks
 from stoker.probe.config import VARIABLE, ProbeConfig
-from stoker.probe.frameworks import jax_hooks, keras_hooks, loader_hooks, tensorflow_hooks, torch_hooks
+from stoker.probe.frameworks import (
+    collective_hooks,
+    jax_hooks,
+    keras_hooks,
+    loader_hooks,
+    tensorflow_hooks,
+    torch_hooks,
+)
+from stoker.probe.standstill.pulse import Pulse
 from stoker.probe.state import Probe
 from stoker.probe.tracing.growth import GrowthSearch
 
@@ -26,8 +34,10 @@ def start(config: ProbeConfig) -> Probe:
     global current
     probe = current = Probe(config)
     python_hooks.install(probe)
+    pulse = Pulse(probe)
     GrowthSearch(probe)
-    torch_hooks.install(probe)
+    collective_hooks.install(probe, pulse)
+    torch_hooks.install(probe, pulse)
     loaders = loader_hooks.install(probe)
     keras_hooks.install(probe, loaders)
     jax_hooks.install(probe)

@@ -4,11 +4,13 @@ import contextlib
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
+from stoker.host.code import PACKAGE
 from stoker.probe.config import ProbeConfig
 from stoker.probe.patching import Patches
 from stoker.probe.sampler import Sampler
@@ -16,9 +18,10 @@ from stoker.probe.stacks import Stacks
 from stoker.probe.timeline import TimelineRecorder
 from stoker.record import live
 from stoker.record.steps import step_ending_updates
-from stoker.record.writer import FOLDER, Writer
+from stoker.record.writer import FOLDER, WARNED, Writer, host_name
 
-_FLUSH_NS = 400_000_000
+_FLUSH_NS, _TIMED_STEPS = 400_000_000, 32
+_MOST_WAITS = 500  # of a millisecond each, for the flush of another thread
 
 
 def is_milestone(count: int) -> bool:
@@ -33,6 +36,7 @@ class Probe:
         self.config = config
         self.patches = Patches(self.fail)
         self.before_flush: list[Callable[[], None]] = []
+        self.at_flush: list[Callable[[], None]] = []  # unlike those before it, any thread may call these
         self.after_fork: list[Callable[[], None]] = []
         self.at_milestone: list[Callable[[], None]] = []
         self.at_sample: list[Callable[[int], None]] = []
@@ -43,14 +47,16 @@ class Probe:
 
     def _begin(self) -> None:
         now, elapsed = perf_counter_ns(), time.time() - self.config.began
-        host = os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "host")
+        host = host_name()
         header = {"host": host, "pid": os.getpid(), "parent": os.getppid(), "at": max(0, int(elapsed * 1e6))}
+        header["package"] = PACKAGE
         self.writer = live.writer = Writer(self.config.run, f"{host}-{os.getpid()}-{header['at']}", header)
         self.timeline = TimelineRecorder(self.writer, now - int(elapsed * 1e9))
         self.stacks = Stacks(self.writer)
         self.sampler = Sampler(self.timeline, self.stacks, self._after_sample, self.fail)
         self.batches = self.marked_steps = self.updates = self.backwards = 0
-        self._flushed, self._flushing = now, False
+        self.flushed_ns, self._flusher = now, 0
+        self.step_ends: deque[int] = deque(maxlen=_TIMED_STEPS)  # the latest
         self._facts: dict[str, Any] = {}
         self._history: tuple[list[int], list[int]] = [], []
         self._recount_at = 0
@@ -77,10 +83,10 @@ class Probe:
             self.note_facts(by_signal=False)
         return timeline.owner == get_ident() and self.active
 
-    def timed(self, owner: Any, name: str, label: int) -> None:
-        """Put the calls of a function under a label."""
-        self.patches.around(
-            owner, name, lambda *_: self.timeline.enter(label) if self.on_timeline() else None, self.leave
+    def timed(self, owner: Any, name: str, label: int, package: str | None = None) -> None:
+        """Put the calls of a function under a label, also where `package` has exported it."""
+        self.patches.around_exported(
+            owner, package, name, lambda *_: self.timeline.enter(label) if self.on_timeline() else None, self.leave
         )
 
     def leave(self, previous: int, _: Any = None) -> None:
@@ -141,6 +147,8 @@ class Probe:
             tell(optimizer)
 
     def _progress(self, count: int, what: str) -> None:
+        if what == "step" or (not self.marked_steps and (what == "update" or not self.updates)):
+            self.step_ends.append(perf_counter_ns())
         if is_milestone(count):
             self.note_site(what)
             for look in self.at_milestone:
@@ -167,30 +175,41 @@ class Probe:
 
     def tick(self, now: int) -> None:
         """Flush the record if that is due."""
-        if now - self._flushed > _FLUSH_NS:
+        if now - self.flushed_ns > _FLUSH_NS:
             self.flush()
 
-    def flush(self) -> None:
-        """Append all that was measured since the last flush to the record file."""
-        if self._flushing or not self.active or self._pid != os.getpid():
+    def flush(self, all_parts: bool = True) -> None:
+        """Append what was measured since the last flush to the record. Without `all_parts`, no framework is asked."""
+        thread = get_ident()
+        if not self.active or self._pid != os.getpid() or self._flusher:
             return
-        self._flushing, self._flushed = True, perf_counter_ns()
+        self._flusher = thread
         try:
-            for add in self.before_flush:
+            if all_parts:
+                self.flushed_ns = perf_counter_ns()
+            for add in [*self.before_flush, *self.at_flush] if all_parts else self.at_flush:
                 add()
             self.timeline.write()
             self.writer.flush()
         except Exception as error:
             self.fail(error)
         finally:
-            self._flushing = False
+            self._flusher = 0
+
+    def flush_at_last(self) -> None:
+        """Flush before the process ends, once any flush of another thread is done."""
+        for _ in range(_MOST_WAITS):
+            if self._flusher in (0, get_ident()) or self._pid != os.getpid():
+                break
+            time.sleep(0.001)
+        self.flush()
 
     def stop(self) -> None:
         """Stop sampling, flush the record, and undo every patch."""
         self.sampler.stop()
         for finish in self.at_exit if self.active else ():
             finish()
-        self.flush()
+        self.flush_at_last()
         self._deactivate()
 
     def _deactivate(self) -> None:
@@ -212,7 +231,7 @@ class Probe:
             self.timeline.write()
             self.writer.flush()
         try:
-            os.mkdir(os.path.join(self.config.run, FOLDER, "warned"))
+            os.mkdir(os.path.join(self.config.run, FOLDER, WARNED))
         except OSError as refusal:
             if isinstance(refusal, FileExistsError) or os.environ.get("STOKER_PROBE_WARNED"):
                 return

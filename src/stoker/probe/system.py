@@ -1,26 +1,40 @@
 """Records the counters of the machine and of a tree of processes over time."""
 
 import contextlib
+import math
 import os
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
 from stoker.host.cores import available_cores, control_groups, cpu_quota
+from stoker.host.processes import family
 from stoker.probe.config import ProbeConfig
+from stoker.probe.standstill.threads import MONITOR
 from stoker.record.writer import Writer
 
 _INTERVAL_S, _READINGS_AT_FULL_RATE = 0.5, 2000
+_ALIVE_S = 2  # the longest silence, by which `stoker watch` knows that a run was killed
+
+
+class Lookout(Protocol):
+    """Looks at the whole run from the monitor's thread, and adds what it sees to the monitor's file."""
+
+    def look(self, writer: Writer, at: int) -> None:
+        """Called about twice a second, with the microseconds since the run began. It must not raise."""
+
+    def finish(self, writer: Writer) -> None:
+        """Called once the run has ended."""
 
 
 class SystemMonitor:
     """Writes the record's `monitor` file from a thread: the command, a reading now and then, and the end."""
 
-    def __init__(self, config: ProbeConfig, command: list[str]) -> None:
-        self._began = config.began
+    def __init__(self, config: ProbeConfig, command: list[str], lookout: Lookout) -> None:
+        self._began, self._lookout = config.began, lookout
         header = {
             "role": "monitor",
             "host": "",
@@ -45,15 +59,17 @@ class SystemMonitor:
 
     def watch(self, pid: int) -> None:
         """Start taking readings of this process and its descendants."""
-        self._thread = threading.Thread(target=self._read_loop, args=[pid], name="profile-monitor", daemon=True)
+        self._thread = threading.Thread(target=self._read_loop, args=[pid], name=MONITOR, daemon=True)
         self._thread.start()
 
     def finish(self, **outcome: Any) -> None:
         """Record how the run ended, and stop."""
-        self._writer.add("exit", at=self._now(), **outcome)
+        at = self._now()
         self._stopping.set()
         if self._thread is not None:
             self._thread.join()
+        self._lookout.finish(self._writer)
+        self._writer.add("exit", at=at, **outcome)
         self._write()
 
     def _now(self) -> int:
@@ -64,14 +80,22 @@ class SystemMonitor:
             self._writer.flush()
 
     def _read_loop(self, pid: int) -> None:
-        while not self._stopping.wait(max(_INTERVAL_S, self._now() / 1e6 / _READINGS_AT_FULL_RATE)):
-            with contextlib.suppress(psutil.Error, OSError):
-                self._writer.add("system", at=self._now(), **self._tree(pid), **_machine(), gpus=self._gpu_readings())
+        read_at = written_at = -math.inf
+        while not self._stopping.wait(_INTERVAL_S):
+            at, now = self._now(), time.monotonic()
+            if now - read_at >= at / 1e6 / _READINGS_AT_FULL_RATE:
+                read_at = written_at = now
+                with contextlib.suppress(psutil.Error, OSError):
+                    self._writer.add("system", at=at, **self._tree(pid), **_machine(), gpus=self._gpu_readings())
+            elif now - written_at >= _ALIVE_S:
+                written_at = now
+                self._writer.add("alive", at=at)
+            self._lookout.look(self._writer, at)
             self._write()
 
     def _tree(self, pid: int) -> dict[str, Any]:
         private = largest_shared = 0
-        for member in _family(pid):
+        for member in family(pid):
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(member)
                 self._cpu[process.pid] = sum(process.cpu_times()[:2])
@@ -92,18 +116,6 @@ class SystemMonitor:
                 busy = nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
                 readings.append({"index": number, "busy": busy, "used": memory.used, "total": memory.total})
         return readings
-
-
-def _family(pid: int) -> list[int]:
-    """Return a process and its descendants, through /proc if possible: psutil reads every process of the machine."""
-    if not Path(f"/proc/{pid}/task/{pid}/children").exists():
-        return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
-    family = [pid]
-    for member in family:
-        with contextlib.suppress(OSError):
-            for thread in os.listdir(f"/proc/{member}/task"):
-                family += map(int, Path(f"/proc/{member}/task/{thread}/children").read_bytes().split())
-    return family
 
 
 def _open_gpus() -> tuple[Any, list[Any]]:

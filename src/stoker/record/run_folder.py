@@ -64,7 +64,9 @@ def set_aside(folder: Path) -> None:
 
 def discard(folder: Path) -> None:
     """Undo `create`, for a run that produced nothing."""
-    for name in (FOLDER, "tensorboard"):
+    with contextlib.suppress(OSError):
+        (folder / FOLDER).rename(folder / ".discarded")  # other ranks may still be adding files
+    for name in (".discarded", "tensorboard"):
         shutil.rmtree(folder / name, ignore_errors=True)
     with contextlib.suppress(OSError):
         folder.rmdir()

@@ -74,6 +74,8 @@ class Process:
     stacks: dict[int, Stack] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     events: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # all other lines, by type
+    pulse: dict[str, Any] = field(default_factory=dict)  # the latest
+    dumps: str = ""  # the stacks that were written since Python last ran
     # Each of these is a table, stored row after row.
     marks: "array[int]" = field(default_factory=_column)  # time, the label from then on
     samples: "array[int]" = field(default_factory=_column)  # time, label, stack, weight, CPU time

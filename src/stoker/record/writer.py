@@ -9,6 +9,19 @@ from typing import Any
 
 VERSION = 1
 FOLDER = "record"
+WARNED = "warned"  # a folder in it, made by the first probe that fails
+DUMP_AFTER_S, DUMP_EVERY_S = 2, 4  # when the stacks of a process are dumped, once no Python runs in it
+
+
+def dump_path(path: str) -> str:
+    """Return the file for the stack dumps of the process whose record is at `path`."""
+    folder, name = os.path.split(path)
+    return os.path.join(folder, "stacks", f"{name.removesuffix('.jsonl')}.txt")
+
+
+def host_name() -> str:
+    """Return the name by which the record knows this machine."""
+    return os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "host")
 
 
 class Writer:

@@ -19,6 +19,8 @@ from stoker.report.page import page_of
 from stoker.report.terminal import print_summary
 from stoker.report.trace import trace_of
 
+UNREADABLE = ArithmeticError, AttributeError, LookupError, TypeError, ValueError, UndefinedError  # of a damaged record
+
 
 @contextlib.contextmanager
 def _naming_damage(folder: Path) -> Iterator[None]:
@@ -26,7 +28,7 @@ def _naming_damage(folder: Path) -> Iterator[None]:
         yield
     except StokerError:
         raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, UndefinedError) as error:
+    except UNREADABLE as error:
         raise DataError(
             f"The record in {folder} is too damaged to report on ({error!r}). Profile the run again."
         ) from error

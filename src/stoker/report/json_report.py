@@ -16,6 +16,7 @@ from stoker.diagnose.verdict import measures_input
 from stoker.record import labels
 from stoker.report.calls.hot_calls import hot_calls
 from stoker.report.noise import step_noise
+from stoker.report.standstill import standstill_json
 
 VERSION = 1
 _HOT_LINES, _LEAST_HOT_SHARE, _OPERATORS = 12, 0.01, 100
@@ -50,6 +51,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
             {"name": note.name, "text": note.text, "locations": [_location(run, each) for each in note.locations]}
             for note in diagnosis.notes
         ],
+        "standstill": diagnosis.standstill and standstill_json(diagnosis.standstill),
         "health": [finding for event in trained for finding in event["health"]],
         "callbacks": dict(sum((Counter(event["callbacks"]) for event in trained), Counter()).most_common()),
         "exchange": _exchange(lead),

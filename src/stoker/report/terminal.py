@@ -1,7 +1,6 @@
 """Prints the summary of a run, which fits one screen."""
 
 import os
-import re
 import shutil
 import textwrap
 from pathlib import Path
@@ -9,20 +8,20 @@ from typing import Any, TextIO
 
 from stoker.diagnose.findings import seconds
 from stoker.diagnose.timing.traces import module_seconds
-from stoker.report.wording import distinct_notes, percent, quantity, short_phase
+from stoker.report.wording import distinct_notes, percent, quantity, short_phase, visible
+
+__all__ = ["print_summary", "visible"]
 
 _MOST_FINDINGS, _MOST_NOTES, _MOST_HOT_LINES = 3, 2, 5
 _LEAST_PHASE_SHARE, _LEAST_MODULES_SHARE = 0.01, 0.1
 _SCREEN_LINES, _MOST_NAMED = 23, 4  # a screen of 24 lines also holds the prompt
 
 
-def visible(text: str) -> str:
-    """Return text with its control characters escaped, so that a user's files cannot drive the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
+def print_summary(report: dict[str, Any], folder: Path | None, to: TextIO) -> None:
+    """Print the verdict, the phases, the first findings or else where the time goes, and the first notes.
 
-
-def print_summary(report: dict[str, Any], folder: Path, to: TextIO) -> None:
-    """Print the verdict, the phases, the first findings or else where the time goes, and the first notes."""
+    The last line points to the page in `folder`, if that is given.
+    """
     width = min(max(shutil.get_terminal_size((120, 24)).columns, 60), 120)
     styled = to.isatty() and not os.environ.get("NO_COLOR")
     lines: list[str] = []
@@ -56,13 +55,14 @@ def print_summary(report: dict[str, Any], folder: Path, to: TextIO) -> None:
     add(f"{steps}{', '.join(shares)}{status}")
     for number, finding in enumerate(report["findings"][:_MOST_FINDINGS], 1):
         lines.append("")
-        add(f"{finding['cause']} Saves about {seconds(finding['saving_s'])}.", f"{number}. ", bold=True)
+        stands = finding["name"] == "standstill"
+        add(finding["cause"] + f" Saves about {seconds(finding['saving_s'])}." * (not stands), f"{number}. ", bold=True)
         for location in finding["locations"][: 3 if number == 1 else 1]:
             add_line("   ", location)
         if number == 1:
-            add(" ".join(finding["evidence"]), "   ", most=3)
+            add(" ".join(finding["evidence"]), "   ", most=8 if stands else 3)
         add(finding["fix"] + " This may change results." * finding["changes_results"], "   Fix: ")
-    if not report["steps"] and report["hot_lines"]:
+    if not report["steps"] and report["hot_lines"] and not report["standstill"]:
         lines.append("")
         for hot in report["hot_lines"][:_MOST_HOT_LINES]:
             add_line(f"{seconds(hot['seconds']):>8}  ", hot)
@@ -74,9 +74,10 @@ def print_summary(report: dict[str, Any], folder: Path, to: TextIO) -> None:
         sent, spent = exchange["bytes_per_step"] / 1e3, seconds(exchange["seconds_per_step"])
         add(f"Exchange: {exchange['mode']}, {sent:,.1f} kB from each rank and {spent} in a step.")
     for note in distinct_notes(report)[:_MOST_NOTES]:
-        add(note["text"], "Note: ", most=2)
+        add(note["text"], "Note: ", most=6 if note["name"] in ("standing-still", "long-pause") else 2)
     more = len(report["findings"]) - _MOST_FINDINGS
-    lines.append(visible(f"{f'{more} more finding(s) in' if more > 0 else 'Report:'} {folder / 'report.html'}"))
+    if folder is not None:
+        lines.append(visible(f"{f'{more} more finding(s) in' if more > 0 else 'Report:'} {folder / 'report.html'}"))
     room = _SCREEN_LINES - len(lines) - 1
     if report["findings"]:
         matter = sum(map(module_seconds, report["modules"])) >= _LEAST_MODULES_SHARE * report["loop_s"]

@@ -1,5 +1,6 @@
 """Names and numbers, as the page, the terminal and comparisons all show them."""
 
+import re
 from typing import Any
 
 NOT_MEASURED = "not measured"
@@ -16,6 +17,11 @@ PHASE_NAMES = {
     "fetch": "making batches",
     "thread": "other threads",
 }
+
+
+def visible(text: str) -> str:
+    """Return text with its control characters escaped, so that a user's files cannot drive the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
 
 
 def short_phase(phase: str) -> str:

@@ -71,7 +71,11 @@ def die_with_parent() -> Callable[[], None] | None:
 
 
 def run(
-    command: list[str], environment: Mapping[str, str], started: Callable[[int], None], deadline: float | None
+    command: list[str],
+    environment: Mapping[str, str],
+    started: Callable[[int], None],
+    deadline: float | None,
+    signalled: Callable[[int], None] = lambda _: None,
 ) -> tuple[int, bool]:
     """The command's return code, and whether it was ended because `deadline`, in Unix time, had passed."""
     witness = _Witness() if hasattr(os, "fork") else None
@@ -81,6 +85,7 @@ def run(
         raise _cannot_run(command, error) from error
 
     def forward(number: int, _: FrameType | None) -> None:
+        signalled(number)
         if not witness.also_got(number) if witness else number != signal.SIGINT:
             child.send_signal(number)
 

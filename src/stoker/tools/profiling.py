@@ -26,19 +26,22 @@ def profile_command(
     folder = run_folder.create(out, next((word for word in command if word.endswith(".py")), named[0]))
     config = ProbeConfig(str(folder.absolute()), time.time(), max_steps, max_seconds, swap_loader)
     monitors: list[SystemMonitor] = []
+    signals: list[int] = []
 
     def started(pid: int) -> None:
         try:
             from stoker.probe.system import SystemMonitor  # imported only now, while the command is starting too
+            from stoker.report.live.sentry import Sentry
 
-            monitors.append(SystemMonitor(config, command))
+            monitors.append(SystemMonitor(config, command, Sentry(folder, signals)))
             monitors[0].watch(pid)
         except Exception as error:
             print(f"stoker: no system counters ({type(error).__name__}: {error}). The run goes on.", file=sys.stderr)
 
     environment = {**os.environ, **environment_for(config, os.environ)}
     try:
-        code, timed_out = launch.run(command, environment, started, max_seconds and config.began + max_seconds)
+        deadline = max_seconds and config.began + max_seconds
+        code, timed_out = launch.run(command, environment, started, deadline, signals.append)
     except UsageError:
         run_folder.discard(folder)
         raise
@@ -71,13 +74,14 @@ def profile(out: str | os.PathLike[str] | None = None) -> Iterator[Path]:
     """
     from stoker.probe import session
     from stoker.probe.recording import recording
+    from stoker.report.live.sentry import Sentry
 
     if session.current is not None:
         yield Path(session.current.config.run)
         return
     folder = run_folder.create(None if out is None else Path(out), "profile")
     try:
-        with recording(folder, time.time(), sys.orig_argv):
+        with recording(folder, time.time(), sys.orig_argv, Sentry(folder)):
             yield folder
     finally:
         report_safely(folder)

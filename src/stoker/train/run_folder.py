@@ -15,6 +15,7 @@ from stoker.probe.recording import recording
 from stoker.record import live, run_folder
 from stoker.record.writer import FOLDER
 from stoker.report import report_safely
+from stoker.report.live.sentry import Sentry
 from stoker.train.callback import Run
 from stoker.train.distributed.group import Group
 
@@ -63,12 +64,14 @@ def use_run_folder(
             stack.callback(_record_outcome, run)
             yield
             return
-        # Other ranks record in a folder of their own, and send it to rank 0 at the end.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) if group.rank else run.out
+        # A rank that does not share rank 0's disk records in a folder of its own, and sends that at the end.
+        is_shared = _shares_folder(run.out, group) and group.rank < _MOST_RECORDED_RANKS
+        folder = run.out if is_shared else Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / FOLDER).mkdir(exist_ok=True)
+        sentry = None if is_shared and group.rank else Sentry(folder, speaks=not group.rank)
         succeeded = False
         try:
-            with recording(folder, began, sys.orig_argv):
+            with recording(folder, began, sys.orig_argv, sentry):
                 try:
                     yield
                     succeeded = True
@@ -76,18 +79,35 @@ def use_run_folder(
                     _record_outcome(run)
         finally:
             if succeeded and group.size > 1:
-                _gather_records(folder, group)
+                _gather_records(folder, group, is_shared)
             if group.rank == 0 and run.step:
                 report_safely(folder, sys.stdout if verbose else io.StringIO())
+
+
+def _shares_folder(out: Path, group: Group) -> bool:
+    """Return whether this rank's `out` is rank 0's, by a folder with a random name that rank 0 makes in it."""
+
+    def mark() -> str:
+        (out / FOLDER).mkdir(exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=".shared-", dir=out / FOLDER)).name
+
+    if group.size == 1:
+        return True
+    marker = out / FOLDER / group.on_rank_zero(mark)
+    is_shared = marker.exists()
+    group.gather(is_shared)
+    if group.rank == 0:
+        marker.rmdir()
+    return is_shared
 
 
 def _record_outcome(run: Run) -> None:
     live.note("trainer", health=run.health, callbacks={name: round(s, 6) for name, s in run.callback_s.items()})
 
 
-def _gather_records(folder: Path, group: Group) -> None:
+def _gather_records(folder: Path, group: Group, is_shared: bool) -> None:
     """Copy the other ranks' records into rank 0's folder, so that the report covers them without a shared disk."""
-    files = [path for path in (folder / FOLDER).glob("*.jsonl") if path.stem != "monitor"]
+    files = [] if is_shared else [path for path in (folder / FOLDER).glob("*.jsonl") if path.stem != "monitor"]
     wanted = 0 < group.rank < _MOST_RECORDED_RANKS and sum(path.stat().st_size for path in files) < _MOST_RECORD_BYTES
     for rank, texts in enumerate(group.gather([path.read_bytes() for path in files] if wanted else [])):
         for number, text in enumerate(texts):

@@ -1,4 +1,4 @@
-"""Hooks on PyTorch: forward, backward, optimizers, collectives, checkpoints and compilation."""
+"""Hooks on PyTorch: forward, backward, optimizers, checkpoints and compilation."""
 
 import functools
 import sys
@@ -10,9 +10,10 @@ from types import FrameType
 from typing import Any
 
 from stoker.probe import patching
-from stoker.probe.frameworks import torch_facts
+from stoker.probe.frameworks import collective_hooks, torch_facts
 from stoker.probe.frameworks.cuda import DeviceTrack
 from stoker.probe.patching import FAILED, forget_frame
+from stoker.probe.standstill.pulse import Pulse
 from stoker.probe.state import Probe, is_milestone
 from stoker.probe.timeline import (
     BACKWARD,
@@ -30,25 +31,6 @@ from stoker.probe.tracing.events import ENTER, LEAVE
 from stoker.probe.tracing.memory import graph_of
 from stoker.probe.tracing.steps import StepTracer
 
-_COLLECTIVES = [
-    "all_reduce",
-    "all_gather",
-    "all_gather_into_tensor",
-    "all_gather_object",
-    "all_to_all",
-    "all_to_all_single",
-    "barrier",
-    "broadcast",
-    "broadcast_object_list",
-    "gather",
-    "gather_object",
-    "reduce",
-    "reduce_scatter",
-    "reduce_scatter_tensor",
-    "scatter",
-    "send",
-    "recv",
-]
 _SAVERS = [
     ("safetensors.torch", None, "save_file"),
     ("transformers.trainer", "Trainer", "_save_checkpoint"),
@@ -60,33 +42,18 @@ _NOT_MODELS = "torchvision.transforms", "torchaudio.transforms", "kornia.augment
 _MOST_MODELS, _COMPARED_PASS, _COMPARED_STRETCHES = 1000, 4, 3
 
 
-def install(probe: Probe) -> None:
+def install(probe: Probe, pulse: Pulse) -> None:
     """Hook each part of PyTorch, and the libraries that save checkpoints, as it is imported."""
     when = probe.patches.when_imported
-    when("torch", lambda torch: _Training(probe, torch))
+    when("torch", lambda torch: _Training(probe, pulse, torch))
     when("torch._dynamo", patching.hide_from_dynamo)
-    # Before `torch.distributed` copies these names, so that every table of torch's holds the same objects.
-    when("torch.distributed.distributed_c10d", functools.partial(_time_collectives, probe))
-    when("torch.serialization", lambda module: _time_under_both_names(probe, module, "torch", "save", CHECKPOINT))
+    when("torch.serialization", lambda module: probe.timed(module, "save", CHECKPOINT, package="torch"))
     for module, owner, name in _SAVERS:
         when(module, functools.partial(_time_saver, probe, owner, name))
 
 
 def _time_saver(probe: Probe, owner: str | None, name: str, module: Any) -> None:
     probe.timed(getattr(module, owner) if owner else module, name, CHECKPOINT)
-
-
-def _time_under_both_names(probe: Probe, module: Any, package: str, name: str, label: int) -> None:
-    """Time a module's function, also where its package has already exported it."""
-    original = getattr(module, name, None)
-    probe.timed(module, name, label)
-    if original is not None and vars(sys.modules[package]).get(name) is original:  # it was imported before us
-        probe.patches.replace(sys.modules[package], name, getattr(module, name))
-
-
-def _time_collectives(probe: Probe, module: Any) -> None:
-    for name in _COLLECTIVES:
-        _time_under_both_names(probe, module, "torch.distributed", name, COMMUNICATION)
 
 
 def _time_compiles(probe: Probe, tracer: StepTracer, module: Any) -> None:
@@ -115,14 +82,15 @@ def _time_compiles(probe: Probe, tracer: StepTracer, module: Any) -> None:
 class _Training:
     """Labels the timeline during forward passes, backward passes and optimizer steps, and counts the updates."""
 
-    def __init__(self, probe: Probe, torch: Any) -> None:
-        self.probe, self.torch = probe, torch
+    def __init__(self, probe: Probe, pulse: Pulse, torch: Any) -> None:
+        self.probe, self.pulse, self.torch = probe, pulse, torch
         self.trained: set[int] = set()
         self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.optimizers_seen = self.optimizers_made = self.forwards = 0
         self.stepping: list[tuple[Any, int, FrameType]] = []  # the optimizer, the label before it, its frame
         self.inferences = self.inferences_in_a_row = self.stretches = self.last_inference_at = 0
         self.exchanging = False
+        self.exchanger: Callable[[], Any] = lambda: None  # the DDP module, which must not be kept alive
         self.device: DeviceTrack | None = None
         self.tracer = StepTracer(probe, torch, lambda: list(self.optimizers))
         patches = probe.patches
@@ -185,6 +153,8 @@ class _Training:
             if training and learning:
                 self.forwards += 1
                 self.exchanging = vars(module).get("require_backward_grad_sync", self.exchanging)  # DDP's
+                if "require_backward_grad_sync" in vars(module):
+                    self.exchanger = weakref.ref(module)
                 if is_milestone(self.forwards) or (id(module) not in self.trained and len(self.trained) < 8):
                     self._look_at_model(module, args, kwargs)
                 if len(self.trained) < _MOST_MODELS:
@@ -228,12 +198,20 @@ class _Training:
         node = getattr(loss, "grad_fn", None)
         if node is not None and is_milestone(probe.backwards + 1):
             probe.writer.add("graph", backward=probe.backwards + 1, nodes=len(graph_of(node)))
-        computed: list[int] = []
+        computed: list[tuple[int, bool]] = []
         hook = None
+
+        def note_computed() -> None:
+            group = getattr(self.exchanger(), "process_group", None)
+            try:
+                computed.append((perf_counter_ns(), collective_hooks.enter(self.pulse, "backward", group)))
+            except Exception as error:
+                probe.fail(error)
+
         if self.exchanging and node is not None:
             # Callbacks run in order once the graph is done. Ours is queued first; DDP's waits for its peers.
             queue = self.torch.autograd.Variable._execution_engine.queue_callback
-            hook = node.register_prehook(lambda _: queue(lambda: computed.append(perf_counter_ns())))
+            hook = node.register_prehook(lambda _: queue(note_computed))
         previous = probe.timeline.enter(BACKWARD)
         self.tracer.before_backward(node)
         return previous, computed, hook
@@ -248,7 +226,9 @@ class _Training:
         if hook is not None:
             hook.remove()
         if computed:
-            self.probe.timeline.marks.append((computed[0], COMMUNICATION))
+            self.probe.timeline.marks.append((computed[0][0], COMMUNICATION))
+            if computed[0][1]:
+                collective_hooks.leave(self.pulse, result)
         self.probe.leave(previous)
         if result is not FAILED:
             self.tracer.after_backward()
