@@ -65,6 +65,10 @@ def test_a_run_folder(v1, command):
     assert (epochs[:2], len(epochs)) == (EXPECTED["epochs"], 3)
 
 
+def test_the_record_of_a_hang(v1, command):
+    assert "The script is waiting for a lock at script.py:17." in command("report", "hung")
+
+
 def test_a_cached_sample(v1):
     from stoker.storage import sample_bytes
     from stoker.storage.record_store import RecordStore

@@ -134,8 +134,8 @@ def frozen(record: Record) -> Record:
     """Return a copy of a record that further reading does not change. An array cannot grow while NumPy looks at it."""
 
     def copied(process: Process) -> Process:
-        parts = {name: copy.copy(part) for name, part in vars(process).items()}
-        return Process(**parts | {"events": {kind: list(events) for kind, events in process.events.items()}})
+        parts = Process(**{name: copy.copy(part) for name, part in vars(process).items()})
+        return replace(parts, events={kind: list(events) for kind, events in process.events.items()})
 
     return replace(
         record, processes=[*map(copied, record.processes)], monitor=record.monitor and copied(record.monitor)

@@ -1,7 +1,7 @@
 """Where each rank and worker of a run stands, from the last lines that it wrote and its stack dumps."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from stoker.record import labels
@@ -73,7 +73,7 @@ def _known(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _thread(stored: dict[str, Any]) -> ThreadState:
-    return ThreadState(**_known(ThreadState, stored) | {"frames": [Call(*row[:5]) for row in stored["frames"]]})
+    return replace(ThreadState(**_known(ThreadState, stored)), frames=[Call(*row[:5]) for row in stored["frames"]])
 
 
 def ranks_of(record: Record) -> list[Process]:

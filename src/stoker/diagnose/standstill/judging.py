@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from stoker.diagnose.findings import STANDSTILL, Finding, Location, Note, seconds
-from stoker.diagnose.standstill.waits import BUSY, IDLE, Wait, Waits, sentences
+from stoker.diagnose.standstill.waits import BUSY, IDLE, LONG_WORK, Wait, Waits, sentences
 from stoker.record.snapshots import RANK, ProcessState, ranks_of, snapshot_of, states_from
 from stoker.record.types import Record
 
@@ -29,6 +29,7 @@ class Standstill:
     seconds: float
     shown: Callable[[str], str]  # shortens a path
     longest_s: float = 0.0  # of the earlier ones between two steps, after which the run went on
+    worked_s: float = 0.0  # for how much of it a process was at long work
 
     @cached_property
     def waits(self) -> list[Wait]:
@@ -62,6 +63,15 @@ class Standstill:
         return max((wait.patience for wait in self._causes), default=1.0)
 
     @property
+    def is_long_work(self) -> bool:
+        """Whether it waits for something that may well take long, such as a checkpoint or plain computing."""
+        return not self.is_deadlock and self._factor >= LONG_WORK
+
+    @property
+    def _waited_s(self) -> float:
+        return self.seconds if self.is_long_work else self.seconds - self.worked_s
+
+    @property
     def _usual_patience_s(self) -> float:
         least_s = _PATIENCE_S if self.step_s else _PATIENCE_AT_FIRST_S
         return max(least_s, _PATIENCE_STEPS * self.step_s, 2 * self.longest_s)
@@ -70,17 +80,17 @@ class Standstill:
     def is_overdue(self) -> bool:
         """Whether it has lasted long enough to be spoken of while the run goes on."""
         patience_s = _PATIENCE_S if self.is_deadlock else self._factor * self._usual_patience_s
-        return bool(self.waits) and self.seconds >= patience_s
+        return bool(self.waits) and self._waited_s >= patience_s
 
     @property
     def has_hung(self) -> bool:
         """Whether a run that never got past it has hung: nothing was at work, and it lasted far longer than usual."""
-        return self.is_deadlock or (self._factor <= IDLE and self.seconds >= self._usual_patience_s)
+        return self.is_deadlock or (self._factor <= IDLE and self._waited_s >= self._usual_patience_s)
 
     @property
     def is_finding(self) -> bool:
         holds_up_others = any(wait.collective and wait.on for wait in self.waits) or self._factor <= BUSY
-        return self.has_hung or self.is_overdue or (holds_up_others and self.seconds >= self._usual_patience_s)
+        return self.has_hung or self.is_overdue or (holds_up_others and self._waited_s >= self._usual_patience_s)
 
     @property
     def has_failed(self) -> bool:
@@ -126,10 +136,10 @@ class Standstill:
                 "Have every rank make the same collectives in the same order. Look for a condition that differs "
                 "between ranks around one, and for ranks with unequal numbers of batches."
             )
-        if any(wait.collective and wait.on for wait in self.waits):
-            return "Find why that rank does not leave its line. If only some ranks take that path, all others wait."
-        if any(wait.state.role != RANK or wait.on for wait in self.waits):
+        if any(wait.on and not wait.collective for wait in self.waits):
             return "Find why that worker or thread does not leave its line, and give what it waits for a time limit."
+        if any(wait.on for wait in self.waits):
+            return "Find why that rank does not leave its line. If only some ranks take that path, all others wait."
         return "Find why that line does not return, and give what it waits for a time limit."
 
 
@@ -145,7 +155,12 @@ def final_standstill(record: Record) -> Standstill | None:
         standstill = _unrecorded(record, has_ended=ending is not None)
         if standstill and standstill.has_failed and was_stopped:  # one rank was merely stopped before the other
             return None
-    return standstill if standstill and standstill.waits else None
+    if standstill is None or not standstill.waits:
+        return None
+    # Start-up is all long work, and so may be what comes before an error.
+    has_raised = ending is not None and not was_stopped and 0 < ending["code"] < 128
+    is_routine = standstill.is_long_work and (has_raised or not standstill.step_s)
+    return standstill if standstill.is_finding or not is_routine else None
 
 
 def earlier_pauses(record: Record, final: Standstill | None) -> list[Note]:
@@ -177,7 +192,8 @@ def _recorded(record: Record) -> list[tuple[dict[str, Any], Standstill]]:
     found = []
     for since, event in best.items():
         spent = (max(moved.get(since, latest), event["at"]) - since) / 1e6
-        standstill = Standstill(states_from(event["processes"]), spent, record.shown_path, event["longest_s"])
+        standstill = Standstill(states_from(event["processes"]), spent, record.shown_path)
+        standstill.longest_s, standstill.worked_s = event["longest_s"], event["worked_s"]
         found.append((event | ({"until": moved[since]} if since in moved else {}), standstill))
     return found
 

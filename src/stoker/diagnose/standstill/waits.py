@@ -32,7 +32,6 @@ _BY_MODULE = {
 _LONG_PHASES = labels.EVALUATION, labels.FORWARD_EVAL, labels.CHECKPOINT, labels.COMPILE, labels.CALLBACKS
 _LOADING = labels.INPUT, labels.FIRST_BATCH, labels.LOADER_START, labels.LOADER_STOP
 _IN_A_STEP = labels.FORWARD, labels.BACKWARD, labels.OPTIMIZER, labels.INPUT
-_IDLING = "/threading.py", "/queue.py", "/selectors.py", "/connection.py", "/futures/thread.py"
 
 
 @dataclass(eq=False)
@@ -139,9 +138,10 @@ class Waits:
             wait.remarks.append("Every rank has entered it, so the calls do not match or the network has failed.")
         own = calls_of(wait.state, collective)
         for other in wait.on[:1]:
-            if 0 < (theirs := calls_of(other.state, collective)) < own:
-                wait.was_skipped = True
-                wait.remarks.append(f"Rank {other.state.rank} has made {theirs:,} of the {own:,} calls on that line.")
+            went_past = other.collective or other.has_ended or other.state.steps > wait.state.steps
+            if went_past and collective.site and 0 < (theirs := calls_of(other.state, collective)) < own:
+                wait.was_skipped, place = True, f"{self._shown(collective.site[1])}:{collective.site[2]}"
+                wait.remarks.append(f"Rank {other.state.rank} has made {theirs:,} of the {own:,} calls at {place}.")
 
     def _of_process(self, state: ProcessState) -> Wait:
         first = state.threads[0] if state.threads else ThreadState("", 0, [])
@@ -155,7 +155,7 @@ class Waits:
         if first.waits_in in ("", processes.LOCK):
             for thread in filter(_works_for_the_script, state.threads[1:]):
                 doing, patience = self._doing(state, thread)
-                who = f"{f'thread {thread.name}' if thread.name else 'a thread'} of {name_of(state)}"
+                who = f"{f'thread {thread.name!r}' if thread.name else 'a thread'} of {name_of(state)}"
                 wait.on.append(Wait(state, who, doing, users_calls(thread.frames), patience))
         if not state.label and len(state.threads) > 1:
             wait.remarks.append(f"A native call in {name_of(state)} holds the GIL, so none of its threads can run.")
@@ -163,7 +163,7 @@ class Waits:
 
     def _doing(self, state: ProcessState, thread: ThreadState) -> tuple[str, float]:
         """Return the words for what a thread is doing, and the patience that this gets."""
-        words, patience = _WORDS.get(thread.waits_in, ("waiting" if state.busy is False else "", IDLE))
+        words, patience = _WORDS.get(thread.waits_in, ("waiting" if state.busy is False and state.label else "", IDLE))
         innermost = thread.frames[-1] if thread.frames else Call("", 0, "", True, "")
         if thread.waits_in in ("", processes.LOCK) and not innermost.is_users:
             if innermost.function in ("join", "_wait_for_tstate_lock"):
@@ -192,8 +192,8 @@ def _is_at_work(state: ProcessState) -> bool:
 
 
 def _works_for_the_script(thread: ThreadState) -> bool:
-    is_loading = thread.name.startswith("stoker-") and thread.frames and not thread.frames[-1].file.endswith(_IDLING)
-    return bool(users_calls(thread.frames) or is_loading)
+    """Return whether a thread runs the user's code, or makes a batch for Stoker's loader."""
+    return any(call.is_users or (call.function == "run_task" and "/stoker/" in call.file) for call in thread.frames)
 
 
 def sentences(waits: list[Wait]) -> list[str]:

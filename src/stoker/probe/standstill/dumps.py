@@ -12,6 +12,7 @@ import signal
 import sys
 
 from stoker.probe.alarm import Timer
+from stoker.probe.standstill.threads import MOST_THREADS
 from stoker.record.writer import DUMP_AFTER_S, DUMP_EVERY_S
 
 if sys.platform == "linux":
@@ -53,14 +54,24 @@ class StackDumps:
         if file.st_size:
             os.ftruncate(self._descriptor, 0)
         for thread in self._timers.keys() - threads:
-            self._timers.pop(thread).delete()
+            if timer := self._timers.pop(thread, None):
+                timer.delete()
         for place, thread in enumerate(threads):
-            with contextlib.suppress(OSError):  # the thread has just ended
-                if self._is_open and thread not in self._timers:
-                    self._timers[thread] = Timer(SIGNAL, thread)
-                if timer := self._timers.get(thread):
-                    again_s = DUMP_EVERY_S if repeats and not place else 0
-                    timer.ring_in(DUMP_AFTER_S * 10**9 + place * _STAGGER_NS, again_s)
+            self._set(thread, place, DUMP_EVERY_S if repeats and not place else 0)
+
+    def add(self, thread: int) -> None:
+        """Set a timer for one more thread."""
+        if len(self._timers) < MOST_THREADS:
+            self._set(thread, len(self._timers), 0)
+
+    def _set(self, thread: int, place: int, again_s: int) -> None:
+        with contextlib.suppress(OSError):  # the thread has just ended
+            if self._is_open and thread not in self._timers:
+                made = Timer(SIGNAL, thread)
+                if self._timers.setdefault(thread, made) is not made:
+                    made.delete()
+            if self._is_open and (timer := self._timers.get(thread)):
+                timer.ring_in(DUMP_AFTER_S * 10**9 + place * _STAGGER_NS, again_s)
 
     def _own_file(self) -> os.stat_result | None:
         """Return the file's status, or None if the script has closed the descriptor."""

@@ -41,6 +41,7 @@ class Pulse:
         patches.on_undo(self._stop_dumps)
         patches.around(os, "_exit", lambda *_: self._end(), probe.leave)
         patches.around(threading.Thread, "start", lambda *_: self._start_stand_in(), probe.leave)
+        patches.around(threading.Thread, "_set_native_id", self._watch_new_thread, probe.leave)
         patches.around(signal, "signal", self._give_way, probe.leave)
         self._begin()
 
@@ -64,6 +65,11 @@ class Pulse:
         if not self._has_stand_in and _native_threads() > 1:
             self._start_stand_in()
         self._probe.flush(all_parts=False)
+
+    def _watch_new_thread(self, *_: Any) -> None:
+        """Set a timer for the thread that is just starting, which may take the GIL for good before the next pulse."""
+        if (dumper := self._dumps) is not None and self._has_stand_in:
+            dumper.add(threading.get_native_id())
 
     def _give_way(self, args: Any, _: Any) -> None:
         """Stop the dumps as the script takes their signal, or the sampler's, without which nothing puts them off."""
@@ -132,8 +138,12 @@ class Pulse:
             dumper.put_off([native for native, _ in named], repeats=self._has_stand_in)
 
     def _write_standing(self, stacks: list[dict[str, Any]], is_native: bool) -> None:
-        standing = {"threads": stacks, "collectives": self.collectives.state(), "native": is_native}
-        standing["progress"] = self._progress
+        standing = {
+            "threads": stacks,
+            "collectives": self.collectives.state(),
+            "native": is_native,
+            "progress": self._progress,
+        }
         if standing != self._stacks:
             self._stacks = standing
             self._probe.writer.add("standing", **standing)

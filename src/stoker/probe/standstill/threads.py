@@ -10,7 +10,7 @@ from stoker.probe.sampler import current_frames
 from stoker.probe.stacks import PROBE_FOLDER, is_users
 
 MONITOR = "profile-monitor"  # the name of the profiler's own thread
-_MOST_THREADS, _MOST_FRAMES, _LONGEST_LINE = 32, 100, 200
+MOST_THREADS, _MOST_FRAMES, _LONGEST_LINE = 32, 100, 200
 
 
 def python_threads(first: int) -> list[tuple[int, int, str]]:
@@ -22,9 +22,7 @@ def python_threads(first: int) -> list[tuple[int, int, str]]:
     threads = [each for each in list(vars(threading)["_active"].values()) if each.name != MONITOR]
     threads.sort(key=lambda each: (each.ident != first, each is not main))
     # After a fork, the main thread's `native_id` is still its parent's.
-    return [
-        (each.ident, os.getpid() if each is main else each.native_id, each.name) for each in threads[:_MOST_THREADS]
-    ]
+    return [(each.ident, os.getpid() if each is main else each.native_id, each.name) for each in threads[:MOST_THREADS]]
 
 
 def stacks(first: int) -> list[dict[str, Any]]:

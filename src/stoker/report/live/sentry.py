@@ -19,7 +19,7 @@ from stoker.diagnose.findings import seconds
 from stoker.diagnose.standstill.judging import Standstill, shortest_s
 from stoker.host import processes
 from stoker.record.reader import RecordReader
-from stoker.record.snapshots import OTHER, RANK, ProcessState, ranks_of, snapshot_of
+from stoker.record.snapshots import OTHER, RANK, Call, ProcessState, ranks_of, snapshot_of
 from stoker.record.types import Record
 from stoker.record.writer import FOLDER, WARNED, Writer, host_name
 from stoker.report.wording import visible
@@ -43,9 +43,10 @@ class Sentry:
         self._started_in = os.path.join(os.getcwd(), "")
         self._progress: dict[tuple[str, int, int], int] = {}
         self._usage: dict[int, deque[tuple[float, processes.Usage]]] = {}
+        self._waits: dict[tuple[int, tuple[Call, ...]], tuple[str, str]] = {}
         self._looked = self._moved = time.monotonic()
         self._since = self._signals_seen = 0
-        self._longest_s = self._write_at_s = 0.0
+        self._longest_s = self._worked_s = self._write_at_s = 0.0
         self._unwritten: dict[str, Any] | None = None
         self._is_standing = self._has_spoken = self._is_stopping = self._has_failed = self._had_steps = False
 
@@ -85,18 +86,22 @@ class Sentry:
         if quiet_s < least_s - 2 * _LOOK_S or (self._is_stopping and self._is_standing):
             return
         states = self._snapshot(record, now)  # a first one tells what each process has used so far
-        standstill = Standstill(states, quiet_s, lambda file: file.removeprefix(self._started_in), self._longest_s)
+        standstill = Standstill(states, quiet_s, self._shown, self._longest_s, self._worked_s)
+        if standstill.is_long_work:
+            self._worked_s = quiet_s
         if quiet_s < least_s or not standstill.waits or self._warned.exists():
             return
         self._is_standing = True
         is_news = standstill.is_overdue and not self._has_spoken
         self._has_spoken |= is_news
         self._unwritten = {"at": at, "since": self._since, "longest_s": self._longest_s, "overdue": self._has_spoken}
-        self._unwritten["processes"] = [asdict(state) for state in states]
+        self._unwritten |= {"worked_s": self._worked_s, "processes": [asdict(state) for state in states]}
         if is_news or quiet_s >= self._write_at_s:
             self._write_at_s = 1.5 * quiet_s
             self._write(writer)
         if is_news:
+            with contextlib.suppress(OSError):  # whoever reads this may kill the run at once
+                writer.flush()
             self._say(standstill.headline(is_live=True), *standstill.sentences[:_MOST_SENTENCES])
 
     def _moved_ago(self, record: Record) -> float | None:
@@ -113,9 +118,10 @@ class Sentry:
             self._longest_s = max(self._longest_s, (now - self._moved) * self._had_steps)
         if self._has_spoken and not self._is_stopping:
             self._say(f"the run moves again, after {seconds(now - self._moved)}.")
-        self._since, self._moved, self._write_at_s = at, now, 0.0
+        self._since, self._moved, self._worked_s, self._write_at_s = at, now, 0.0, 0.0
         self._is_standing = self._has_spoken = self._is_stopping = False
         self._usage.clear()
+        self._waits.clear()
 
     def _write(self, writer: Writer) -> None:
         if self._unwritten is not None:
@@ -147,7 +153,10 @@ class Sentry:
 
     def _add_waits(self, state: ProcessState) -> None:
         for thread in state.threads:
-            thread.waits_in, thread.target = processes.wait_of(state.pid, thread.id)
+            key, seen = (thread.id, tuple(thread.frames)), processes.wait_of(state.pid, thread.id)
+            if seen[0]:  # a thread that polls is now and then seen awake
+                self._waits[key] = seen
+            thread.waits_in, thread.target = self._waits.get(key, seen)
             if thread.target:
                 others = (each for each in processes.family(os.getpid()) if each not in (state.pid, os.getpid()))
                 thread.holders = processes.holders_of(thread.target, others)
@@ -157,6 +166,9 @@ class Sentry:
                 else call
                 for call in thread.frames
             ]
+
+    def _shown(self, file: str) -> str:
+        return file.removeprefix(self._started_in)
 
     def _say(self, first: str, *rest: str) -> None:
         lines = [f"stoker: {first[0].lower()}{first[1:]}", *(f"stoker:   {each}" for each in rest)]
