@@ -65,7 +65,7 @@ def test_no_run(command, tmp_path):
 @pytest.mark.parametrize("seed", range(3))
 def test_reading_in_pieces_gives_the_whole_record(tmp_path, seed):
     draw, folder = random.Random(seed), tmp_path / "record"
-    folder.mkdir()
+    shutil.copytree(HUNG / "record/stacks", folder / "stacks")
     left = {folder / path.name: path.read_bytes() for path in (HUNG / "record").glob("*.jsonl")}
     reader, following = RecordReader(tmp_path), follower.Follower(tmp_path)
     while left := {path: text for path, text in left.items() if text}:

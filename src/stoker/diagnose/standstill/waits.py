@@ -101,13 +101,13 @@ class Waits:
     def _at(self, frames: list[Call]) -> str:
         """Return where a stack is: on the user's innermost line, or else on its last."""
         calls = users_calls(frames) or frames[-1:]
-        return "".join(f" at {self._shown(call.file)}:{call.line}" for call in calls[:1])
+        return "".join(f" at {self._shown(call.file).split('site-packages/')[-1]}:{call.line}" for call in calls[:1])
 
     def _of_rank(self, state: ProcessState) -> Wait:
         frames = state.threads[0].frames if state.threads else []
         if collective := collective_of(state, self._ranks):
             failed = [Call(*row) for row in (state.collectives or {}).get("failed_at") or ()]
-            verb = "left with an error" if failed else "waiting"
+            verb = "ended by an error, after waiting" if failed else "waiting"
             doing = f"{verb} in {collective.title}{self._at(failed or frames)}"
             if collective.has_returned and collective.site:
                 queued = f"{self._shown(collective.site[1])}:{collective.site[2]}"
@@ -193,7 +193,8 @@ def _is_at_work(state: ProcessState) -> bool:
 
 def _works_for_the_script(thread: ThreadState) -> bool:
     """Return whether a thread runs the user's code, or makes a batch for Stoker's loader."""
-    return any(call.is_users or (call.function == "run_task" and "/stoker/" in call.file) for call in thread.frames)
+    is_idle = not thread.frames or thread.frames[-1].file.endswith(("/exec/runtime.py", "/threading.py"))
+    return bool(users_calls(thread.frames)) or (thread.name.startswith("stoker-worker") and not is_idle)
 
 
 def sentences(waits: list[Wait]) -> list[str]:
