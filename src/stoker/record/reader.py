@@ -58,7 +58,10 @@ class RecordReader:
 
     def read(self) -> bool:
         """Read what has been written since the last call, and return whether there was anything."""
-        paths = sorted(self._folder.glob("*.jsonl"))
+        found = sorted(self._folder.glob("*.jsonl"))
+        paths = [
+            path for path in found if (path in self._files and self._files[path].is_closed) or not _is_endless(path)
+        ]
         self._files = {path: self._files.get(path) or _File() for path in paths}  # resuming moves a record away
         return sum(self._read(path) for path in paths if not self._files[path].is_closed) > 0
 
@@ -128,6 +131,11 @@ class RecordReader:
             file.is_closed = file.process is None
         file.offset += len(line)
         return not file.is_closed
+
+
+def _is_endless(path: Path) -> bool:
+    """Return whether a path is a device or a FIFO, whose reading would never end."""
+    return path.is_char_device() or path.is_fifo()
 
 
 def frozen(record: Record) -> Record:
