@@ -21,6 +21,7 @@ from stoker.cli import (
     run,
     script,
     tune,
+    watch,
 )
 from stoker.cli.classifier import evaluate, predict, train
 from stoker.errors import StokerError, StokerWarning
@@ -30,6 +31,7 @@ app.command(context_settings=script.PARSING)(profile.profile)
 app.command(context_settings=script.PARSING)(tune.tune)
 app.command(context_settings=script.PARSING)(run.run)
 app.command()(report.report)
+app.command()(watch.watch)
 app.command()(compare.compare)
 app.command()(inspect.inspect)
 app.command()(bench.bench)

@@ -9,6 +9,7 @@ from stoker.errors import UsageError
 from stoker.probe.config import ProbeConfig
 from stoker.probe.system import SystemMonitor
 from stoker.record.writer import FOLDER
+from stoker.report.live.sentry import Sentry
 from stoker.tuning.trial.process import Event, Launcher, OutOfTime, Trial, TrialFailed
 
 FEWEST_STEPS = 4
@@ -35,7 +36,7 @@ def profile_briefly(launcher: Launcher, folder: Path, longest_s: float) -> First
     scratch = launcher.scratch / "profile"
     (scratch / FOLDER).mkdir(parents=True)
     config, run = ProbeConfig(str(scratch), time.time()), FirstRun()
-    monitor = SystemMonitor(config, launcher.command)
+    monitor = SystemMonitor(config, launcher.command, Sentry(scratch))
     try:
         with Trial(launcher, {}, config) as trial:
             monitor.watch(trial.pid)
