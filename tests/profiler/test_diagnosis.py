@@ -378,7 +378,7 @@ def test_memory_growth_is_noted_with_the_line_that_the_probe_found(tmp_path):
     assert report["memory"]["growth_bytes_per_step"] == about(10**7, 0.05)
 
 
-def ranks(extra, exchanges=1):
+def ranks(extra, exchanges=1, accumulates=True):
     """`extra(rank, step)` is more forward time; each rank then waits for the slower."""
 
     def each_step(rank):
@@ -387,6 +387,7 @@ def ranks(extra, exchanges=1):
             for _ in range(exchanges - 1):
                 process.run("backward", 0.001)
                 process.run("communication", 0.02)
+                process.run("forward" if accumulates else "backward", 0.0001)
             process.run("backward", 0.001)
             process.run("communication", 0.02 + max(extra(0, step), extra(1, step)) - extra(rank, step))
 
@@ -410,6 +411,8 @@ def test_uneven_ranks(tmp_path, extra, says):
 
 def test_gradients_exchanged_for_every_micro_batch(tmp_path):
     assert diagnosed(tmp_path / "once", *ranks(lambda *_: 0.001))["findings"] == []
+    in_buckets = ranks(lambda *_: 0.001, exchanges=4, accumulates=False)
+    assert diagnosed(tmp_path / "buckets", *in_buckets)["findings"] == []
     assert only(diagnosed(tmp_path / "often", *ranks(lambda *_: 0.001, exchanges=4)))[:2] == (
         "gradient-syncs",
         about(6),

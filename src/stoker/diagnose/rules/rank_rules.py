@@ -102,7 +102,9 @@ def _seconds_by_line(track: Track) -> Counter[Location]:
 def needless_gradient_syncs(track: Track) -> Iterator[Claim]:
     """Find gradients that are synchronised after every micro-batch, instead of once for each update."""
     timeline = track.timeline
-    synced = int(np.count_nonzero(timeline.in_phase("backward")[:-1] & timeline.in_phase("communication")[1:]))
+    exchanges = timeline.in_phase("backward")[:-1] & timeline.in_phase("communication")[1:]
+    # One backward pass may exchange several buckets, so count those that have a forward pass between them.
+    synced = len(np.unique(np.cumsum(timeline.in_phase("forward", "compute"))[:-1][exchanges]))
     each = synced / max(len(track.process.updates) // 3, track.steps, 1)
     if each < 1.9:
         return

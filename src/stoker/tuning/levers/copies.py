@@ -34,7 +34,7 @@ class _Copies(Lever):
         ]
         copies = [each.lines[0] for each in evidence.track.traces.operations if each.row["to_device"] and each.lines]
         text = "Pass `non_blocking=True` where a batch is copied to the GPU."
-        return edits + [Edit(text, line) for line in list(dict.fromkeys(copies))[:3] or [None]]
+        return edits + ([Edit(text, line) for line in list(dict.fromkeys(copies))[:3]] or [Edit(text)])
 
     def apply(self, value: Any, patches: Patches) -> None:
         patches.when_imported("torch", functools.partial(_install, patches))
