@@ -29,6 +29,7 @@ os.environ.setdefault("STOKER_COMPILE", "wait")
 
 import msgpack
 import numpy as np
+import zstandard
 from jpegs import forged_record, random_box, random_jpeg
 from PIL import Image
 from support import ROOT, noise, photo
@@ -293,6 +294,34 @@ def manifest(folder):
     return opening(folder, {"a.csv": table.encode(), "b.csv": table.encode("utf-16"), "c.manifest": line * 3})
 
 
+def text(folder):
+    """Lines and paragraphs by their index, also compressed and in UTF-16."""
+    lines = b'{"text": "a b", "ids": [1, 2]}\r\n\n{"text": "\xc3\xa9"}\n' * 3
+    rows = {"a.jsonl.zst": zstandard.compress(lines) * 2, "b.jsonl.gz": gzip.compress(lines), "c.jsonl": lines}
+    prose = {"a.txt": b"one\ntwo\n \nthree\n", "b.txt": "one\n\n\u4e0a\n".encode("utf-16")}
+    prose["c.txt.zst"] = zstandard.compress(prose["a.txt"])
+    runs = [opening(folder, rows, indexed=indexed) for indexed in (False, True)]
+    runs += [opening(folder, prose, sample_by=unit) for unit in ("line", "paragraph", "document")]
+    return lambda rng: rng.choice(runs)(rng)
+
+
+def rows(folder):
+    """Parquet and Arrow with any columns."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.table({"text": ["a", None, "c"] * 3, "ids": [[1], [], [2, 3]] * 3, "meta": [{"n": 1.5}] * 9})
+
+    def arrow(new, file):
+        with new(file, table.schema) as writer:
+            writer.write_table(table, 4)
+
+    files = {"a.parquet": written(lambda file: pq.write_table(table, file, row_group_size=4))}
+    files["b.arrow"] = written(lambda file: arrow(pa.ipc.new_stream, file))
+    files["c.arrow"] = written(lambda file: arrow(pa.ipc.new_file, file))
+    return opening(folder, files)
+
+
 def settings(folder):
     """Those of `stoker train`, and param.json."""
     from typer.main import get_command
@@ -365,6 +394,7 @@ def stored(folder):
 
 
 PARSERS = jpeg, jpeg_decoder, seek_points, protobuf, tfrecord, recordio, tar, zips, idx, cifar, npz, manifest, settings
+PARSERS += text, rows
 TARGETS = {each.__name__: each for each in (*PARSERS, run_record, stored)}
 
 

@@ -117,7 +117,10 @@ def test_what_save_to_disk_writes(tmp_path):
 
 @pytest.mark.parametrize("kept", [0, 0.001, 0.5, 0.99, None])
 def test_a_cut_or_purged_copy_is_made_again(tmp_path, kept):
-    path = table(tmp_path / "a.parquet", image=pictures(5), label=[0] * 5)
+    for n in range(5):
+        (tmp_path / f"{n}.png").write_bytes(png(n))
+    cells = [{"bytes": None, "path": f"{n}.png"} for n in range(4)] + pictures(1, 4)
+    path = table(tmp_path / "a.parquet", image=cells, label=[0] * 5)
     before = quietly(path)
     for is_open in (False, True):
         [copy] = Path(os.environ["STOKER_CACHE"]).glob("parquet/*.v1")

@@ -24,7 +24,7 @@ def with_page_name(arguments: list[str]) -> list[str]:
     return arguments if is_named else [*arguments[:at], _PAGE, *arguments[at:]]
 
 
-@with_data_flags()
+@with_data_flags(text=True)
 def inspect(
     data: Data,
     as_json: Annotated[bool, Option("--json", help="Print everything, as JSON.")] = False,

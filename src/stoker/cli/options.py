@@ -49,12 +49,19 @@ _FLAGS = {
     "encoding": Encoding,
     "bits": Bits,
     "dtype": Dtypes,
+    "sample_by": Annotated[
+        Literal["line", "paragraph", "document"] | None, Option(help="What a sample of plain text is. Default: line.")
+    ],
 }
 Flags = dict[str, Any]
 
 
-def with_data_flags(*left_out: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command the flags on how to read DATA, less `left_out`. It receives those used as the dict `flags`."""
+def with_data_flags(*left_out: str, text: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the flags on how to read DATA, less `left_out`. It receives those used as the dict `flags`.
+
+    Only a command that reads `text` gets the flag for that.
+    """
+    left_out += () if text else ("sample_by",)
     names = [name for name in _FLAGS if name not in left_out and (name != "data_format" or "format" in left_out)]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

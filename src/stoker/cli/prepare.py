@@ -7,15 +7,18 @@ from typer import Option
 from stoker.cli.options import Data, Flags, with_data_flags
 
 
-@with_data_flags("columns")
+@with_data_flags("columns", text=True)
 def index(data: Data, *, flags: Flags) -> None:
-    """Build indexes ahead of time, so that training decodes only the part of each JPEG that it crops."""
+    """Build indexes ahead of time: of lines and rows, and of JPEGs, so that only each crop is decoded."""
     from stoker.sources.arguments import options_from_flags
     from stoker.tools.index import build_indexes
 
     for split, done in build_indexes(data, options_from_flags(flags)).items():
         if done is None:
             print(f"{split}: the seek index is off, by STOKER_SEEK_INDEX or on this system. Any records are indexed.")
+            continue
+        if done.files:
+            print(f"{split}: {done.samples:,} samples indexed, in {done.files:,} file{'s' * (done.files > 1)}.")
             continue
         if not done.served:
             print(f"{split}: none of {done.samples:,} samples is a JPEG that a seek index would speed up.")

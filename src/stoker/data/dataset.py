@@ -16,7 +16,7 @@ from stoker.data.exec.rng import GlobalRng
 from stoker.data.exec.runtime import Runtime
 from stoker.data.plan.ranks import RankShare
 from stoker.data.plan.shuffle_check import check_blocks
-from stoker.data.plan.stream_plan import Plan, StreamPlan, plan_for
+from stoker.data.plan.stream_plan import Plan, StreamPlan, plan_for, streamed
 from stoker.data.spec.arguments import whole_number
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
 from stoker.data.spec.recipe import Batch, Filter, Map, Operator, Placed, Recipe, is_idle, parses
@@ -182,16 +182,26 @@ class Dataset:
     def _plain(self) -> Plan:
         return plan_for(self._recipe, RankShare(), fuse=False)
 
+    @cached_property
+    def _iterated(self) -> Plan:
+        """The plan that a loop follows. Compressed text is then a stream, which starts without an index."""
+        recipe = streamed(self._recipe)
+        return self._plain if recipe is self._recipe else plan_for(recipe, RankShare(), fuse=False)
+
     def __len__(self) -> int:
         return count_steps(self._plain, _PLAIN_KEY)
 
     def __bool__(self) -> bool:
-        return isinstance(self._plain, StreamPlan) or self._plain.step_count(_PLAIN_KEY) > 0
+        return isinstance(self._iterated, StreamPlan) or self._plain.step_count(_PLAIN_KEY) > 0
 
     def __getitem__(self, index: int) -> Any:
         plan = self._plain
         if isinstance(plan, StreamPlan):
             raise StreamError("A filtered or iterable dataset is a stream and cannot be indexed. Iterate it.")
+        if self._iterated is not plan and self._recipe.has(Shuffle):
+            raise StreamError(
+                "Compressed text is shuffled as a stream, and cannot be indexed. Open it with indexed=True."
+            )
         if not hasattr(index, "__index__"):
             raise StreamError(f"A Dataset is indexed by one whole number, not {index!r}. For a run, use take.")
         index = operator.index(index)
@@ -201,18 +211,19 @@ class Dataset:
         return run_task(plan.step(_PLAIN_KEY, index % length), Runtime(GlobalRng(self._recipe.has_guarded_code))).value
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._recipe.steps and isinstance(records := getattr(self._recipe.source, "items", None), RecordStream):
+        recipe = streamed(self._recipe)
+        if not recipe.steps and isinstance(records := getattr(recipe.source, "items", None), RecordStream):
             yield from records
             return
         self._recipe.renew_caches()
         runtime = Runtime(GlobalRng(self._recipe.has_guarded_code))
-        for assignment in self._plain.assignments(_PLAIN_KEY, None, Dispatcher(runtime)):
+        for assignment in self._iterated.assignments(_PLAIN_KEY, None, Dispatcher(runtime)):
             result = run_task(assignment, runtime)
             runtime.rng.end_watching()
             yield result.value
 
     def __repr__(self) -> str:
-        size = "an iterable" if self._recipe.has_iterable else f"{self._recipe.source_size:,} samples"
+        size = "an iterable" if streamed(self._recipe).has_iterable else f"{self._recipe.source_size:,} samples"
         steps = [type(step).__name__.lower() for step in self._recipe.steps]
         return f"<stoker.Dataset: {', '.join([size, *steps])}>"
 
@@ -220,7 +231,10 @@ class Dataset:
 def count_steps(plan: Plan, key: int) -> int:
     """Return the number of batches in the epoch with this key. Raises StreamError if it has no length."""
     if isinstance(plan, StreamPlan):
-        raise StreamError("A filtered or iterable dataset is a stream and has no length. Count as you iterate.")
+        raise StreamError(
+            "A filtered or iterable dataset is a stream and has no length. Count as you iterate, or open compressed "
+            "text with indexed=True."
+        )
     count = plan.step_count(key)
     if count == ENDLESS:
         raise StreamError("After repeat() a dataset has no end, and so no length. Bound it with take(n).")

@@ -17,11 +17,12 @@ from stoker.data.exec.runtime import Cancelled
 from stoker.data.output.memory import aligned_buffer
 from stoker.data.pipeline import pipeline_of
 from stoker.data.plan.epochs import epoch_tasks, sources_with_set_epoch, tasks_are_arithmetic, waits_for_each_epoch
+from stoker.data.plan.lanes import MOST_LANES, ORDER_TEXT, LanePlan, describe_sharing
 from stoker.data.plan.order import length_of
 from stoker.data.plan.ranks import describe_launch, launch_for, shard_for
 from stoker.data.plan.read_ahead import describe_fetches
 from stoker.data.plan.state import Position, describe_order, from_state, require_same_order, to_state
-from stoker.data.plan.stream_plan import Plan, StreamPlan, plan_for
+from stoker.data.plan.stream_plan import Plan, StreamPlan, plan_for, streamed
 from stoker.data.run.batching import Work
 from stoker.data.run.skipping import AllSkipped, Skipped
 from stoker.data.spec.arguments import one_of, whole_number
@@ -54,6 +55,9 @@ class Loader:
         on_error: "raise", or "skip" to log a bad sample and leave it out of its batch.
         pad: Whether to repeat a few samples so that all ranks take the same number of steps. Pass False
             for evaluation, where each sample must count exactly once.
+        share_shards: For a stream, have each rank read and filter only its own part, instead of following all of
+            it. The order is then another. A number deals it out in so many lanes, and so in the same order on any
+            world size; True makes a lane for each rank.
     """
 
     def __init__(
@@ -69,13 +73,17 @@ class Loader:
         on_error: Literal["raise", "skip"] = "raise",
         pad: bool = True,
         processes: bool | None = None,
+        share_shards: bool | int = False,
     ) -> None:
         if not isinstance(data, Dataset):
             raise UsageError(
                 f"Loader takes a stoker.Dataset, not a {type(data).__name__}. "
                 "Make one with stoker.open(path) or stoker.source(samples)."
             )
-        self._recipe = data._recipe
+        self._recipe = streamed(data._recipe)
+        if not isinstance(share_shards, bool) and whole_number("share_shards", share_shards, 1) > MOST_LANES:
+            raise UsageError(f"share_shards takes True, or up to {MOST_LANES:,} lanes, not {share_shards:,}.")
+        self._lanes = self._recipe.is_stream and share_shards
         self._given, self._pad, self._device = (rank, world_size), bool(pad), device
         skip = one_of("on_error", on_error, ["raise", "skip"]) == "skip"
         self._gives_tensors = one_of("output", output, ["numpy", "torch"]) == "torch" or device is not None
@@ -98,7 +106,7 @@ class Loader:
         self._plan = self._plan_for(launch)
         self._launch = launch
         self.sampler, self.batch_sampler = _EpochSetter(self), None  # where Lightning looks for `set_epoch`
-        self._order = describe_order(self._recipe, launch.world_size)
+        self._order = self._order_for(launch)
         self._tensors: Tensors | None = None
         if self._gives_tensors:
             from stoker.data.output.tensors import tensors_for
@@ -109,11 +117,17 @@ class Loader:
         self._skipped = Skipped(launch.world_size)
 
     def _plan_for(self, launch: Launch) -> Plan:
-        return plan_for(self._recipe, shard_for(self._recipe, launch, self._pad), fuse=True)
+        shard = shard_for(self._recipe, launch, self._pad)
+        if self._lanes:
+            return LanePlan(self._recipe, shard, launch.world_size if self._lanes is True else int(self._lanes))
+        return plan_for(self._recipe, shard, fuse=True)
+
+    def _order_for(self, launch: Launch) -> str:
+        return describe_order(self._recipe, launch.world_size) + ORDER_TEXT * bool(self._lanes)
 
     def _present_order(self) -> str:
         """Describe the order for the world size that the launcher gives at this moment."""
-        return describe_order(self._recipe, launch_for(*self._given).world_size)
+        return self._order_for(launch_for(*self._given))
 
     def _update_rank(self) -> None:
         """Set up again if the rank has changed since the loader was made, as it does in Lightning's `fit`."""
@@ -267,6 +281,7 @@ class Loader:
         launch = self._launch if self._engine.times.batches else launch_for(*self._given)
         caches = (each.describe() for each in self._recipe.caches())
         fetches = describe_fetches(self._plan, self._recipe)
+        fetches += describe_sharing(self._plan, self._recipe, launch.world_size)
         return explain(times_of(self), [describe_launch(launch), *self._policy.describe(), *fetches, *caches])
 
     def close(self) -> None:

@@ -120,7 +120,7 @@ def _may_read_labels(step: Step) -> bool:
 
 
 def _endless(recipe: Recipe) -> bool:
-    return not recipe.has_iterable and length_of(recipe) == ENDLESS
+    return recipe.has(Repeat) and not recipe.has_iterable and length_of(recipe) == ENDLESS
 
 
 def _unshuffled(recipe: Recipe) -> Recipe:

@@ -4,16 +4,22 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import zlib
 from typing import Any, BinaryIO, cast
+
+import zstandard
 
 from stoker.errors import DataError, StokerError
 
 _BUFFER_BYTES = 256 << 10
+_ZSTD_BYTES = 8 << 10  # that are inflated at once, to at most 256 MiB
 
 
 def compression_of(head: bytes) -> str | None:
-    """Return "gzip", "zlib", "bzip2" or "xz" if a file that starts with `head` is compressed so, or else None."""
+    """Return "gzip", "zlib", "bzip2", "xz" or "zstd" if a file that starts with `head` is compressed so."""
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):  # a frame, or one that is skipped
+        return "zstd"
     if head[:1] == b"\x78" and len(head) > 1 and int.from_bytes(head[:2]) % 31 == 0 and not head[1] & 0x20:
         return "zlib"
     starts = {b"\x1f\x8b\x08": "gzip", b"BZh": "bzip2", b"\xfd7zXZ\0": "xz"}
@@ -41,6 +47,27 @@ class _Zlib:
         return b""
 
 
+class _Zstd:
+    """Reads Zstandard frames. The library's own file class takes a file that is cut off for a whole one."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._decompressor = file, zstandard.ZstdDecompressor(max_window_size=1 << 31)
+        self._frame, self._ready = self._decompressor.decompressobj(), memoryview(b"")
+
+    def read1(self, size: int) -> memoryview:
+        while not self._ready:
+            given = (self._frame.unused_data if self._frame.eof else b"") or self._file.read(_ZSTD_BYTES)
+            if not given and self._frame.eof:
+                break
+            if not given:
+                raise EOFError("it ends within a frame")
+            if self._frame.eof:
+                self._frame = self._decompressor.decompressobj()
+            self._ready = memoryview(self._frame.decompress(given))
+        data, self._ready = self._ready[:size], self._ready[size:]
+        return data
+
+
 class _Inflating(io.RawIOBase):
     """A raw file over a decompressor, which reports damaged data as a `DataError`."""
 
@@ -53,7 +80,7 @@ class _Inflating(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             data = self._reader.read1(min(len(buffer), 4 * _BUFFER_BYTES))
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
             if isinstance(error, StokerError) or getattr(error, "errno", None):
                 raise
             raise DataError(f"the compressed file is cut off or damaged ({error}). Fetch or write it again.") from error
@@ -65,5 +92,5 @@ def inflated(file: BinaryIO, compression: str | None) -> BinaryIO:
     """Return a file that reads `file` decompressed. Closing it leaves `file` open."""
     if compression is None:
         return file
-    readers: dict[str, Any] = {"gzip": gzip.open, "zlib": _Zlib, "bzip2": bz2.open, "xz": lzma.open}
+    readers: dict[str, Any] = {"gzip": gzip.open, "zlib": _Zlib, "bzip2": bz2.open, "xz": lzma.open, "zstd": _Zstd}
     return cast(BinaryIO, io.BufferedReader(_Inflating(readers[compression](file)), _BUFFER_BYTES))

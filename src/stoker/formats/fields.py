@@ -45,6 +45,19 @@ class Schema:
             raise DataError(f"{name!r} has {values.size:,} values, which do not fit the shape {shape}.") from None
         return values if values.ndim else values.item() if values.dtype == np.int64 else values[()]
 
+    def converted(self, name: str, value: Any) -> Any:
+        """Return one value of a field in the dtype and shape that are declared for it, if any are."""
+        dtype = self.dtypes.get(name)
+        if value is ABSENT or not (dtype is not None or name in self.shapes) or isinstance(value, str):
+            return value
+        try:
+            if isinstance(value, bytes):
+                value = [value] if dtype is None or dtype.kind == "U" else np.frombuffer(value, dtype).copy()
+            are_bytes = isinstance(value, list) and bytes in map(type, value)
+            return self.shaped(name, value if are_bytes else np.array(value, dtype))
+        except (ValueError, TypeError, OverflowError) as error:
+            raise DataError(f"{name!r} cannot be read as declared: {error}") from error
+
     def if_absent(self, name: str, dtype: np.dtype[Any] | None) -> Any:
         shape = self.shapes.get(name)
         if name in self.defaults:

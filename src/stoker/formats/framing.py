@@ -48,6 +48,7 @@ class Cursor:
         self.file, self.name, self.config, self.skips = file, name, config, skips
         self.position = self.start = self.end = 0  # the last two of the current record
         self.number = -1
+        self.counts_lines = False
 
     def begin(self, at: int | None = None) -> None:
         """Start the next record, at byte `at` or at the current position."""
@@ -55,7 +56,7 @@ class Cursor:
 
     def where(self) -> str:
         """Name the current record, for a message."""
-        return record_name(self.name, self.number, self.start)
+        return record_name(self.name, self.number, self.start, (self.number + 1) * self.counts_lines)
 
     def take(self, size: int, may_end: bool = False) -> bytes:
         """Read exactly `size` bytes. With `may_end`, the end of the file gives no bytes and no error."""
@@ -74,9 +75,9 @@ class Cursor:
         return self.take(1)[:0]
 
 
-def record_name(file: str, number: int, start: int) -> str:
-    """Name a record, for a message."""
-    return f"record {number} of {file}, at byte {start}"
+def record_name(file: str, number: int, start: int, line: int = 0) -> str:
+    """Name a record, for a message. In text it has a `line`, which counts from 1."""
+    return f"record {number} of {file}, at byte {start}" + (f" (line {line})" if line else "")
 
 
 def _crc(data: bytes) -> int:
@@ -138,17 +139,21 @@ def recordios(cursor: Cursor) -> Iterator[bytes]:
 def lines(cursor: Cursor) -> Iterator[bytes]:
     """Yield each line of a text file as bytes, without its newline."""
     limit, newline = cursor.config.max_record_bytes, cursor.config.newline
+    cursor.counts_lines = True
     while True:
         cursor.begin()
-        if not (line := cursor.file.readline(limit + 1) if newline == b"\n" else _wide_line(cursor)):
+        if not (line := rest_of_line(cursor)):
             return
         cursor.position = cursor.end = cursor.position + len(line)
         check_size(len(line := line.removesuffix(newline)), limit, "the line, so far,")
         yield line
 
 
-def _wide_line(cursor: Cursor) -> bytes:
-    """Read a line of UTF-16 or UTF-32, in which the byte of a newline also occurs within other characters."""
+def rest_of_line(cursor: Cursor) -> bytes:
+    """Read up to the next newline, or to just past the limit of a record."""
+    if cursor.config.newline == b"\n":
+        return cursor.file.readline(cursor.config.max_record_bytes + 1)
+    # In UTF-16 and UTF-32, the byte of a newline also occurs within other characters.
     line, limit, newline = bytearray(), cursor.config.max_record_bytes, cursor.config.newline
     while not line.endswith(newline) and len(line) <= limit and (more := cursor.file.readline(limit + 1)):
         line += more + cursor.file.read(-len(more) % len(newline))
@@ -157,8 +162,13 @@ def _wide_line(cursor: Cursor) -> bytes:
 
 def filled_lines(cursor: Cursor) -> Iterator[bytes]:
     """Yield the lines that hold more than white space and a byte-order mark."""
-    blank = b" \t\r" + (b"\xef\xbb\xbf" if cursor.config.newline == b"\n" else b"\0\xfe\xff")
+    blank = blank_bytes(cursor.config.newline)
     return (line for line in lines(cursor) if line.strip(blank))
+
+
+def blank_bytes(newline: bytes) -> bytes:
+    """Return the bytes of white space and of a byte-order mark, in the encoding that has this newline."""
+    return b" \t\r" + (b"\xef\xbb\xbf" if newline == b"\n" else b"\0\xfe\xff")
 
 
 def as_tfrecord(payload: bytes) -> bytes:

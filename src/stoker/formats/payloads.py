@@ -20,6 +20,7 @@ from stoker.formats.text import decoded
 
 MOST_NESTED = 100
 _TOO_DEEP = f"its values are nested more than {MOST_NESTED} deep. Flatten them, or use raw=True."
+_CONTAINERS = {list, dict}
 _MXNET = struct.Struct("<IfQQ")
 _IMAGE = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|P[56]\s+\d|....ftypavi", re.DOTALL
@@ -50,8 +51,9 @@ def is_mxnet_image(payload: bytes) -> bool:
 
 
 def text_of(line: bytes, encoding: str | None = None) -> str:
-    """Decode a line, as UTF-8 unless `encoding` is given: a line is too short to guess its encoding from."""
-    return decoded(line, encoding or "UTF-8").text.removesuffix("\r")
+    """Decode some lines, as UTF-8 unless `encoding` is given: a line is too short to guess its encoding from."""
+    text = decoded(line, encoding or "UTF-8").text
+    return text.replace("\r\n", "\n").removesuffix("\r") if "\r" in text else text
 
 
 def json_of(text: bytes, encoding: str | None = None) -> Any:
@@ -63,9 +65,13 @@ def json_of(text: bytes, encoding: str | None = None) -> Any:
         raise DataError(_TOO_DEEP) from None
     except UnicodeDecodeError as error:
         raise DataError(f"it is not UTF-8 text ({error}). Check encoding= (--encoding).") from None
+    except json.JSONDecodeError as error:  # its own message would count lines within the record
+        raise DataError(f"it is not JSON ({error.msg}: character {error.pos + 1}). Mend it, or use raw=True.") from None
     except ValueError as error:
         raise DataError(f"it is not JSON ({error}). Mend it, or use raw=True.") from None
-    return _not_too_deep(value) if text.count(b"[") + text.count(b"{") > MOST_NESTED else value
+    # To look at a few values is quicker than to count the brackets in a long text.
+    is_flat = type(value) is dict and _CONTAINERS.isdisjoint(map(type, value.values()))
+    return value if is_flat or text.count(b"[") + text.count(b"{") <= MOST_NESTED else _not_too_deep(value)
 
 
 def _not_too_deep(value: Any) -> Any:

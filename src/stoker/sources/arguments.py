@@ -10,8 +10,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from stoker.data.spec.arguments import whole_number
+from stoker.data.spec.arguments import one_of, whole_number
 from stoker.errors import UsageError
+from stoker.formats.documents import SAMPLE_BY
 from stoker.sources import zips
 from stoker.sources.locations import expand
 from stoker.sources.options import ColumnName, Options
@@ -41,6 +42,15 @@ def with_columns(options: Options, image: Any, label: Any, columns: Any, root: A
         encoding=None if encoding is None else _encoding(encoding),
         root=None if root is None else _root(root, options.remote),
     )
+
+
+def with_sample_by(options: Options, sample_by: str | None) -> Options:
+    """Check the argument that says how text is divided, and return `options` with it added."""
+    if sample_by is None:
+        return options
+    if options.format not in (None, "lines"):
+        raise UsageError(f"sample_by divides plain text, and format={options.format!r} is none. Leave one out.")
+    return replace(options, sample_by=one_of("sample_by", sample_by, list(SAMPLE_BY)))
 
 
 def _column(argument: str, value: Any) -> ColumnName:
@@ -89,5 +99,5 @@ def options_from_flags(flags: Mapping[str, Any], mode: str = "RGB") -> Options:
         raise UsageError(f"--label-pattern {pattern} is no regular expression: {error}. Mend it.") from None
     given = {name: flags.get(name) or None for name in ("format", "image", "columns", "encoding", "bits", "dtypes")}
     schema, decoding = schema_of(given["dtypes"], None, None), decoding_of(mode, exif=True, bits=given["bits"])
-    options = Options(given["format"], schema=schema, decoding=decoding)
+    options = with_sample_by(Options(given["format"], schema=schema, decoding=decoding), flags.get("sample_by"))
     return with_columns(options, given["image"], label, given["columns"], flags.get("image_root"), given["encoding"])

@@ -13,8 +13,8 @@ from stoker.data.spec.recipe import Recipe
 from stoker.data.spec.sources import Columns
 from stoker.errors import DataError, UsageError, warn
 from stoker.formats.framing import MAX_RECORD_BYTES, ReaderConfig
-from stoker.sources import named, shard_files, zips
-from stoker.sources.arguments import remote_of, with_columns
+from stoker.sources import named, shard_files, text_files, zips
+from stoker.sources.arguments import remote_of, with_columns, with_sample_by
 from stoker.sources.collection import SPLITS, Collection, name_splits, split_named
 from stoker.sources.folders import image_folders
 from stoker.sources.layout import is_image_file
@@ -58,6 +58,8 @@ def open(
     encoding: str | None = None,
     columns: Iterable[str | int] = (),
     bits: int | None = None,
+    sample_by: Literal["line", "paragraph", "document"] | None = None,
+    indexed: bool = False,
 ) -> Dataset:
     """Open the data at `path` as a `Dataset`, recognising its layout and its format.
 
@@ -75,8 +77,8 @@ def open(
         raw: Give each record unparsed. `stoker.parse` is the step that parses it later.
         dtypes: The types of the fields of records, as in `stoker.parse`. For a table, whether a column or the
             "label" is "str" or a number type.
-        mode: The Pillow mode that encoded images are converted to. "I;16" and "RGB;16" give uint16. In records,
-            None leaves images as the fields of bytes that they are. Images stored as arrays keep their channels.
+        mode: The Pillow mode that encoded images are converted to. "I;16" and "RGB;16" give uint16. In records
+            and Parquet, None leaves images as the fields that they are. Images stored as arrays keep their channels.
         exif: Whether to turn encoded images upright, as their EXIF orientation says.
         draft: Decode large JPEGs at a half, a quarter or an eighth of their size, as long as both sides keep this
             length, which must be at least 16. It is faster, and loses detail.
@@ -97,12 +99,18 @@ def open(
         root: The folder where a table's paths start. By default they are looked for around the table.
         encoding: The encoding of text, such as "shift_jis". By default text is taken for Unicode, and a table that
             is not is read as Windows-1252, with a warning.
-        columns: Further columns, which are kept as fields of each sample.
+        columns: Further columns, which are kept as fields of each sample. Of Parquet, Arrow or JSON Lines without
+            images, the only ones to give.
         bits: How many bits the values of 16-bit images use, such as 12. That range is then scaled to the mode's.
+        sample_by: What a sample of plain text is: a "line", which is the default; a "paragraph" between blank
+            lines; or a "document", which is a whole file.
+        indexed: Have a `Loader` read compressed JSON Lines and text by position, and not as a stream. That takes one
+            pass ahead, and a global shuffle unpacks them into the cache folder.
 
     Returns:
         A dataset whose samples are dicts: `{"image": uint8 H x W x C, "label": int}` for labelled images, and the
-            fields of each record for other data. Compressed files of records give a stream, which has no length.
+            fields of each record for other data. Compressed files of records give a stream, which has no length
+            unless they are text.
 
     Raises:
         MissingError: The path does not exist, or the pattern matches nothing.
@@ -127,7 +135,11 @@ def open(
         reader=ReaderConfig(limit, whole_number("max_corrupt", max_corrupt, 0)),
         multipart=one_of("multipart", multipart, ["auto", "mxnet", "plain"]),
         remote=remote_of(storage_options, timeout, retries, local_copy),
+        indexed=bool(indexed),
+        only_streams=False,
+        any_columns=True,
     )
+    options = with_sample_by(options, sample_by)
     if raw and options.schema.names:
         raise UsageError("raw=True leaves records unparsed. Pass dtypes, shapes and defaults to stoker.parse instead.")
     options = with_columns(options, image, label, columns, root, encoding)
@@ -136,7 +148,7 @@ def open(
     found = find(path, options)
     for each in (each for each in found if not each.is_records):
         has_columns = each.layout in ("manifest", "parquet") or options.label_pattern is not None
-        if raw or mode is None or (options.schema.names and not has_columns):
+        if raw or (mode is None and each.layout != "parquet") or (options.schema.names and not has_columns):
             raise UsageError(
                 f"raw and dtypes apply to files of records, as does mode=None, and {each.location} holds images."
             )
@@ -232,6 +244,8 @@ def find(path: Location | Iterable[Location] | Any, options: Options) -> list[Co
         raise UsageError(f"stoker.open takes a path or a list of paths, not {path!r:.100}. See stoker.source.")
     every = _Found()
     texts = list(map(os.fsdecode, locations))
+    if options.sample_by is not None:
+        return [text_files.find(texts, options)]
     for location in texts:
         name = location.lower().replace("_", "-").replace("cifar-", "cifar")
         is_named = name in named.NAMES and not os.path.exists(location)
@@ -266,6 +280,8 @@ def _gather(location: str, options: Options) -> _Found:
             own.parquet.append(each)
         elif each.is_file():
             others.append(each)
+        elif collection := text_files.find_in_folder(each, options):
+            own.found.append(collection)
         else:
             raise DataError(why_not(each, format))
     if by_pattern and not (own.found or own.images or own.parquet) and format is None and not options.raw:

@@ -29,6 +29,10 @@ class Options:
     label_pattern: re.Pattern[str] | None = None  # in place of `label`: its group in each image's path
     root: Path | None = None
     remote: Remote = field(default_factory=Remote)
+    sample_by: str | None = None
+    indexed: bool = False
+    only_streams: bool = True  # compressed lines get no length. The commands tell a stream by that.
+    any_columns: bool = False  # Parquet need not hold images
 
     @property
     def names_columns(self) -> bool:

@@ -70,5 +70,6 @@ def why_not(path: Path, format: str | None) -> str:
     sample = ", ".join(map(printable, [*below, *files][:3]))
     return (
         f"No data found in {printable(path)}, which holds {sample}{', ...' * (len(below + files) > 3)}. Stoker "
-        f"reads {expected}; to join several datasets, use a pattern such as {printable(path / '*')}."
+        f"reads {expected}; to join several datasets, use a pattern such as {printable(path / '*')}. "
+        'For text, pass sample_by="line", "paragraph" or "document" (--sample-by).'
     )

@@ -16,10 +16,11 @@ from stoker.sources.records import cards
 from stoker.sources.records.index import SUFFIX
 from stoker.sources.records.missing import series_of
 from stoker.sources.records.names import split_word_in
-from stoker.sources.records.recipe import common_description, first_records, recipe_of
+from stoker.sources.records.recipe import common_description, first_records
 from stoker.sources.records.shard import FRAMINGS, Shard
 from stoker.sources.records.sidecars import DESCRIPTION, description_beside
 from stoker.sources.records.splitting import Division, divide, some_of, splits_of_matches
+from stoker.sources.shard_sources import recipe_of
 from stoker.storage.files import printable, version_of, walk
 from stoker.storage.remote.client import Url
 from stoker.storage.remote.urls import below
@@ -32,7 +33,7 @@ _SIDECAR = re.compile(
     r"|^(readme|licen[cs]e|_success)(\.\w{1,3})?$|^(stoker|dataset_(infos?|dict)|features|state|_info|sizes)\.json$",
     re.IGNORECASE,
 )
-_TABLE = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|arrow)(\.(gz|bz2|xz))?$", re.IGNORECASE)
+_TABLE = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|arrow)(\.(gz|bz2|xz|zstd?))?$", re.IGNORECASE)
 _NAMED_AS_LABELS = re.compile(r"label|annot|caption|meta|target|\.[ct]sv|\.jsonl", re.IGNORECASE)
 
 
@@ -97,6 +98,11 @@ def _shards_and_tables(paths: Sequence[Path], options: Options, named: bool) -> 
     return shards, tables
 
 
+def is_note(path: Path) -> bool:
+    """Whether a file is named as a note on the data, such as a README or an index."""
+    return bool(_SIDECAR.search(path.name))
+
+
 def _may_be_shard(path: Path, framing: str | None) -> bool:
     is_json = path.suffix.lower() == ".json" and framing != "jsonl"
     return not (is_json or _SIDECAR.search(path.name) or is_image(path.name)) and version_of(path)[0] > 0
@@ -130,6 +136,8 @@ def find_in_folder(path: Path, options: Options) -> Collection | None:
     if options.format not in (None, "parquet", *FORMATS):
         return None
     files, is_open = files_under(path), options.format is None
+    attributes = _dolma_attributes(path, files)
+    files = [file for file in files if file not in attributes]
     tables = [file for file in files if options.format in (None, "parquet") and parquet_files.has_table_suffix(file)]
     tables = cards.without_caches([file for file in tables if not is_open or not parquet_files.is_shard_metadata(file)])
     rest = [file for file in files if not parquet_files.has_table_suffix(file) and options.format != "parquet"]
@@ -138,11 +146,21 @@ def find_in_folder(path: Path, options: Options) -> Collection | None:
         if shards and not (shards[0].framing == "lines" and is_open):
             common_description(shards)
             usage, splits, unused = _divided(path, files, [shard.path for shard in shards], options)
-            return _collection(printable(path), shards, splits, options, usage, unused)
+            usage += (
+                [Usage(some_of(sorted(attributes)), False, "Dolma's scores of the documents")] if attributes else []
+            )
+            return collection_of(printable(path), shards, splits, options, usage, unused)
     if not tables:
         return None
     usage, splits, _ = _divided(path, files, tables, options)
     return parquet_files.of_splits(printable(path), splits, options, usage)
+
+
+def _dolma_attributes(folder: Path, files: list[Path]) -> set[Path]:
+    """Return the files under `attributes/` that are named as one under the `documents/` beside it."""
+    places = {file: "/" + str(file)[len(str(folder)) + 1 :] for file in files if ".json" in file.name}
+    documents = {(at.partition("/documents/")[0], file.name) for file, at in places.items() if "/documents/" in at}
+    return {file for file, at in places.items() if (at.partition("/attributes/")[0], file.name) in documents}
 
 
 def _divided(
@@ -209,7 +227,7 @@ def _is_named_as_part(path: Path, shard: Path) -> bool:
     return bool(NAMED_AS_SHARD.search(path.name) or ".jsonl" in path.name or (is_alike and ".json" in path.name))
 
 
-def _collection(
+def collection_of(
     location: str,
     shards: list[Shard],
     paths: dict[str, list[Path]],
@@ -227,4 +245,4 @@ def _collection(
 def from_shards(shards: list[Shard], options: Options, by_pattern: bool, written: Sequence[str] = ()) -> Collection:
     """Return the dataset in shards that were listed or matched. `written` has the locations as the user gave them."""
     splits, usage = splits_of_matches([shard.path for shard in shards], by_pattern, written)
-    return _collection(shards[0].name, shards, splits, options, usage)
+    return collection_of(shards[0].name, shards, splits, options, usage)

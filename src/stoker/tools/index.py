@@ -1,6 +1,6 @@
 """Builds a dataset's indexes ahead of time: where its records lie, and the seek points of its JPEGs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,8 @@ from stoker.formats.images.encoded import EncodedImages
 from stoker.kernels.jpeg.seek import has_record
 from stoker.sources.opening import find, open_split, splits_of
 from stoker.sources.options import Options
+from stoker.sources.parquet.rows import TableRows
+from stoker.sources.text.source import Documents
 from stoker.storage.seek_index import is_switched_on
 from stoker.tools.progress import progress
 from stoker.vision.files import FileImages
@@ -32,6 +34,7 @@ class IndexTotals:
     served: int  # by the seek index
     image_bytes: int
     paths: list[Path]
+    files: int = 0  # of text or rows, which have no seek index
 
 
 class _IndexImages(Standalone):
@@ -57,9 +60,16 @@ def build_indexes(data: list[str], options: Options | None = None) -> dict[str, 
 
     Records need no work here, since opening them indexes them.
     """
-    found, results = find(data, options or Options()), dict[str, IndexTotals | None]()
+    options = replace(options or Options(), only_streams=False, any_columns=True)
+    found, results = find(data, options), dict[str, IndexTotals | None]()
     for split in splits_of(found):
         samples, totals = open_split(found, split), np.zeros(3, np.int64)
+        sources = [source for source, _ in samples._recipe.paths()]
+        if len(rows := [each for each in sources if isinstance(each, Documents | TableRows)]) == len(sources):
+            for each in (each for each in rows if isinstance(each, Documents)):
+                each.spans()
+            results[split] = IndexTotals(len(samples), 0, 0, [], sum(len(each.shards) for each in rows))
+            continue
         if not is_switched_on():
             results[split] = None
             continue

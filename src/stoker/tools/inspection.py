@@ -3,6 +3,7 @@
 import os
 from array import array
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +119,7 @@ class _Split:
 def inspect(data: list[str], options: Options) -> tuple[list[Collection], dict[str, Any]]:
     """Return the datasets at these locations, and the contents of `stoker inspect --json`."""
     with gathered_warnings() as warnings:
-        result = _inspected(found := find(data, options))
+        result = _inspected(found := find(data, replace(options, any_columns=True)))
     return found, result | {"warnings": warnings}
 
 

@@ -16,7 +16,7 @@ from stoker.errors import warn
 _MUCH_LONGER = 2  # in bufferfuls
 _SHORTEST_RUN = 16  # two shorter runs in a row can be chance
 _LABEL_FIELDS = "label", "labels", "target", "class", "cls", "y"
-_PLACE_IN_FILE = re.compile(r"^\w+ [\d,]+ of |, at byte [\d,]+$")  # around the file in a record's name
+_PLACE_IN_FILE = re.compile(r"^\w+ [\d,]+ of |, at byte [\d,]+( \(line \d+\))?$")  # around the file in a record's name
 
 
 def check_blocks(recipe: Recipe, block: int) -> None:
@@ -82,7 +82,8 @@ class _ShuffleCheck(Step):
             if count > _MUCH_LONGER * self._buffer:
                 self._warn(
                     f"the records of {shard}: it can only be read in order, and has at least {count:,}",
-                    "or use shards that are smaller or uncompressed (`stoker pack` writes them)",
+                    "use shards that are smaller or uncompressed (`stoker pack` writes them), or open text with "
+                    "indexed=True",
                 )
         elif labels := runs.add([_label_of(item.value) for item in items]):
             self._warn(

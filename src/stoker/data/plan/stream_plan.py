@@ -4,6 +4,8 @@ Every rank follows the whole stream and keeps its share of each global batch. Th
 filter on each rank, and in return the ranks agree on the number of steps and on the cursor.
 """
 
+import copy
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,7 +32,7 @@ from stoker.data.run.batching import Assignment, Work
 from stoker.data.run.program import Program
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
 from stoker.data.spec.recipe import Batch, Cache, Filter, Joined, Map, Recipe, Relabel, SampleStep
-from stoker.data.spec.sources import Reiterable
+from stoker.data.spec.sources import Records, Reiterable
 from stoker.data.spec.steps import ENDLESS, IndexStep, Pairs, Stream, StreamPass, StreamStep
 
 
@@ -44,11 +46,15 @@ class StreamPlan:
         stride = (self._batch.size if self._batch else 1) * shard.world_size
         drop_last = bool(self._batch and self._batch.drop_last)
         samples = _shared_by_ranks(samples) if shard.world_size > 1 else samples
-        self._groups = _stream_of(samples, (), fuse).then(GroupIntoBatches(stride, drop_last))
+        self._groups = self._grouped(_stream_of(samples, (), fuse), samples, stride, drop_last)
         for number, step in enumerate(step for step in after if isinstance(step, IndexStep)):
             if isinstance(step, Shuffle) and number == 0 and not samples.has(Shuffle):
                 self._groups = with_shuffle_check(self._groups, samples, step.buffer, stride)
             self._groups = self._groups.then(step)
+
+    def _grouped(self, stream: Stream, samples: Recipe, size: int, drop_last: bool) -> Stream:
+        """Return the lists of items that the ranks share, from the stream of the recipe `samples`."""
+        return stream.then(GroupIntoBatches(size, drop_last))
 
     def check_cursor(self, cursor: Any) -> None:
         """Raise CursorError if this plan cannot have given the cursor."""
@@ -103,6 +109,21 @@ class _Batches(Stream):
 
     def check_cursor(self, cursor: Any) -> None:
         self.plan.check_cursor(cursor)
+
+
+def streamed(recipe: Recipe) -> Recipe:
+    """Return the recipe with its `stream` in place of each source that has one, unless a step needs indices."""
+    source, kinds = recipe.source, (Map, Filter, Relabel, Batch, Shuffle, Repeat, Take)
+    if not all(type(step) in kinds or isinstance(step, StreamStep) for step in recipe.steps):
+        return recipe
+    if type(source) is Joined:
+        parts = tuple(map(streamed, source.parts))
+        is_same = all(map(operator.is_, parts, source.parts))
+        return recipe if is_same else replace(recipe, source=replace(source, parts=parts))
+    if not isinstance(source, Records) or source.stream is None:
+        return recipe
+    (stream := copy.copy(source.stream)).is_test_split = source.is_test_split
+    return replace(recipe, source=Reiterable(stream, True, source.classes))
 
 
 def _shared_by_ranks(recipe: Recipe) -> Recipe:

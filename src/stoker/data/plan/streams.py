@@ -7,7 +7,7 @@ that it keeps.
 import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple, TypeVar
@@ -78,17 +78,22 @@ class Positions(Stream):
     """The samples of a recipe that has a length, in order. The cursor counts them."""
 
     samples: Samples
+    first: int = 0
+    stride: int = 1
+
+    def lane(self, number: int, count: int) -> Stream:
+        return replace(self, first=number, stride=count)
 
     def read(self, key: int, cursor: Any, run: StreamPass) -> Pairs:
-        for start in range(cursor or 0, self.samples.length, _CHUNK):
-            where = np.arange(start, min(start + _CHUNK, self.samples.length))
+        for start in range(cursor or self.first, self.samples.length, _CHUNK * self.stride):
+            where = np.arange(start, min(start + _CHUNK * self.stride, self.samples.length), self.stride)
             order_keys = np.full(len(where), key, np.uint64)
             keys, items = sample_keys(order_keys, where).tolist(), {}
             for program, source, indices, slots in self.samples.locate(where, order_keys, np.arange(len(where))):
                 for index, slot in zip(indices.tolist(), slots.tolist(), strict=True):
                     items[slot] = Item(program, keys[slot], source, index)
             for slot in range(len(where)):
-                yield items[slot], start + slot + 1
+                yield items[slot], start + (slot + 1) * self.stride
 
     def check_cursor(self, cursor: Any) -> None:
         cursor_number(cursor, self.samples.length)
@@ -104,11 +109,23 @@ class Iterated(Stream):
     source: Reiterable
     program: Program
     is_shuffled: bool
+    part: tuple[int, int] | None = None  # the number of its lane, and how many there are
+
+    def lane(self, number: int, count: int) -> Stream:
+        if not has_lanes(self.source.items):
+            raise UsageError(
+                f"share_shards cannot deal out a {type(self.source.items).__name__}, which can be read at only one "
+                "place at a time. Leave share_shards out."
+            )
+        return replace(self, part=(number, count))
 
     def read(self, key: int, cursor: Any, run: StreamPass) -> Pairs:
         runtime, items = run.dispatcher.runtime, self.source.items
         values: Any
+        own_key, (first, stride) = key, self.part or (0, 1)
         if isinstance(items, RecordStream):  # ours, so it needs no guard or copy, and names its records
+            if self.part:
+                items, own_key, first, stride = items.lane(first, stride) or items, derive_key(key, -9, first), 0, 1
             values = items.records(key if self.is_shuffled else None, runtime.check)
             what, stage, guard = f"the stream of records{self.program.part}", "read", None
         else:
@@ -128,8 +145,8 @@ class Iterated(Stream):
                     return
                 task.clock.lap(stage, 1)
                 runtime.stats.add(task.clock.stages.values())
-                if number >= (cursor or 0):
-                    yield Item(self.program, derive_key(key, -2, number), None, 0, *record), number + 1
+                if number >= (cursor or 0) and number % stride == first:
+                    yield Item(self.program, derive_key(own_key, -2, number), None, 0, *record), number + 1
 
     def _users_values(self, what: str) -> Iterator[tuple[Any, str]]:
         """Yield each value with its name. It is a copy, since the iterable may refill one buffer."""
@@ -147,11 +164,19 @@ class Iterated(Stream):
         cursor_number(cursor)
 
 
+def has_lanes(items: Any) -> bool:
+    """Return whether an iterable can be dealt out, for which it must be readable at several places at once."""
+    return items.lane(0, 1) is not None if isinstance(items, RecordStream) else not hasattr(items, "__next__")
+
+
 @dataclass(eq=False)
 class Concatenated(Stream):
     """The parts of a concat, one after another. The cursor is [the number of the part, the cursor within it]."""
 
     parts: list[Stream]
+
+    def lane(self, number: int, count: int) -> Stream:
+        return Concatenated([part.lane(number, count) for part in self.parts])
 
     def read(self, key: int, cursor: Any, run: StreamPass) -> Pairs:
         first, inner = cursor or (0, None)

@@ -57,6 +57,7 @@ class Take(IndexStep):
     """Keeps the first `count` positions. A stream's cursor is [how many have been taken, the cursor after the last]."""
 
     count: int
+    counts_items = True
 
     def order_text(self, is_stream: bool) -> str:
         return f"take({self.count})"

@@ -26,6 +26,8 @@ def buffer_of(size: int) -> Bytes:
 class Records(Source):
     """A source of encoded samples, which are read many at a time."""
 
+    stream: "RecordStream | None" = None  # the same samples, which a loader reads so if no step needs their indices
+
     @abstractmethod
     def load(self, chunk: Chunk) -> None:
         """Give the chunk its samples, or a column of them in `table[WHOLE]`."""
@@ -43,6 +45,10 @@ class RecordStream(ABC):
     @abstractmethod
     def records(self, key: int | None, check: Callable[[], None]) -> Iterator[tuple[Any, str]]:
         """Yield each record with its name. With a `key` they may be mixed. A long wait calls `check` now and then."""
+
+    def lane(self, number: int, count: int) -> "RecordStream | None":
+        """Return one of `count` streams that together have each record once, or None if it cannot be dealt out."""
+        return None
 
     def describe(self) -> list[str]:
         """Return lines for `Loader.explain` on what has been fetched."""

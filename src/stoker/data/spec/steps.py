@@ -40,13 +40,19 @@ class Stream(ABC):
     def check_cursor(self, cursor: Any) -> None:
         """Raise CursorError if `read` cannot have given this cursor, as far as that is known without reading."""
 
+    def lane(self, number: int, count: int) -> "Stream":
+        """Return one of `count` streams that together have each item once. It is only ever read from its start."""
+        raise UsageError("share_shards deals out samples, not batches. Put filter before batch, and call batch once.")
+
     def then(self, step: "Step") -> "Stream":
         """Return the stream that the step makes of this one."""
-        return _Transformed(self, step)
+        return Transformed(self, step)
 
 
 class Step:
     """One step of a recipe. The defaults are for a step that leaves the order of samples, and the cursor, alone."""
+
+    counts_items = False  # of the whole stream, so that it cannot run on a part
 
     def order_text(self, is_stream: bool) -> str:
         """Return the step's part of a state's `order`. It must include every argument that the cursor depends on."""
@@ -88,7 +94,9 @@ class IndexStep(Step):
 
 
 @dataclass(eq=False)
-class _Transformed(Stream):
+class Transformed(Stream):
+    """A stream after one step."""
+
     stream: Stream
     step: Step
 
@@ -97,6 +105,11 @@ class _Transformed(Stream):
 
     def check_cursor(self, cursor: Any) -> None:
         self.step.check_cursor(self.stream, cursor)
+
+    def lane(self, number: int, count: int) -> Stream:
+        if self.step.counts_items:
+            raise UsageError("With share_shards, no rank knows what the others took. Call take just before batch.")
+        return self.stream.lane(number, count).then(self.step)
 
 
 class CursorError(Exception):

@@ -18,12 +18,15 @@ from stoker.storage.remote.remote_file import RangeFile
 
 _END_OF_STREAM = b"\xff" * 4 + bytes(4)
 _ROWS_AT_ONCE = 64
+_LARGE_BYTES = 16 << 20
+_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 1 << 20, 8 << 20  # for each column, which is otherwise read whole
 
 
 def import_arrow() -> Any:
     """Import and return PyArrow, or raise `MissingExtraError`."""
     try:
         import pyarrow
+        import pyarrow.compute
         import pyarrow.ipc
         import pyarrow.parquet
     except ModuleNotFoundError as error:
@@ -31,15 +34,59 @@ def import_arrow() -> Any:
     return pyarrow
 
 
+@contextlib.contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    """Turn the errors of Arrow's readers into ours, which name the file."""
+    with reading(path):
+        try:
+            yield
+        except (import_arrow().ArrowException, OSError, UnicodeDecodeError) as error:
+            if isinstance(error, StorageError) or getattr(error, "errno", None):
+                raise
+            raise DataError(f"it is cut off or damaged ({str(error).strip()}). Fetch it again.") from error
+
+
+def parquet_reader(file: Any, is_remote: bool) -> Any:
+    """Return a reader of an open Parquet file. Its memory does not grow with the size of a row group."""
+    size = _REMOTE_BUFFER_BYTES if is_remote else _BUFFER_BYTES
+    return import_arrow().parquet.ParquetFile(file, buffer_size=size, pre_buffer=False, page_checksum_verification=True)
+
+
+def batches_in(file: Any, size: int) -> tuple[Any, Iterator[Any]]:
+    """Return the schema and the record batches of an open Arrow file, in either of its two formats."""
+    arrow = import_arrow()
+    file.seek(0)
+    is_stream = file.read(6) != b"ARROW1"
+    if is_stream:  # Arrow's reader accepts one that ends after any batch
+        file.seek(max(0, size - len(_END_OF_STREAM)))
+        if file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+            raise DataError("it is cut off or damaged (it has no end mark). Fetch or write it again.")
+    file.seek(0)
+    reader = arrow.ipc.open_stream(file) if is_stream else arrow.ipc.open_file(file)
+    return reader.schema, iter(reader) if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _valid(batch: Any) -> Any:
+    """Return a batch of an Arrow file once it is checked, since damaged offsets would be followed blindly."""
+    batch.validate(full=True)
+    return batch
+
+
 class ArrowFile:
     """A Parquet file, or a file of Arrow's own format, as Hugging Face's `save_to_disk` writes."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, printable(path)
+        self.is_arrow = path.suffix.lower() == ".arrow"
+
+    @staticmethod
+    def cache_folder() -> Path:
+        """Return the folder for what is made from such files."""
+        return cache_folder() / "parquet"
 
     def cache_path(self, suffix: str, *identity: object) -> Path:
         """Return the path in the cache folder for something that is made from this version of the file."""
-        return cache_folder() / "parquet" / (cache_key((self.name, version_of(self.path), *identity)) + suffix)
+        return self.cache_folder() / (cache_key((self.name, version_of(self.path), *identity)) + suffix)
 
     @cached_property
     def schema(self) -> Any:
@@ -82,38 +129,46 @@ class ArrowFile:
     @contextlib.contextmanager
     def _opened(self, exactly: bool) -> Iterator[tuple[Any, Callable[[str, int], Iterator[Any]]]]:
         """Yield the schema, and a function that gives a column's batches. `exactly` turns reading ahead off."""
-        arrow, path, is_arrow = import_arrow(), self.path, self.path.suffix.lower() == ".arrow"
-        with reading(path), contextlib.ExitStack() as held:
-            try:
-                if isinstance(path, Url) and exactly and not is_arrow:  # labels lie in small pieces among the images
-                    file: Any = held.enter_context(RangeFile(partial(path.remote.read, path.text), path.size))
-                else:
-                    is_mapped = is_arrow and not isinstance(path, Url)
-                    file = held.enter_context(arrow.memory_map(os.fsencode(path)) if is_mapped else path.open("rb"))
-                if not is_arrow:
-                    table = arrow.parquet.ParquetFile(file)
-                    yield (
-                        table.schema_arrow,
-                        lambda name, rows: (each.select([name]) for each in table.iter_batches(rows, columns=[name])),
-                    )
-                    return
-                is_stream = file.read(6) != b"ARROW1"
-                if is_stream:  # Arrow's reader accepts one that ends after any batch
-                    file.seek(max(0, version_of(path)[0] - len(_END_OF_STREAM)))
-                    if file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
-                        raise DataError("it is cut off or damaged (it has no end mark). Fetch or write it again.")
-                file.seek(0)
-                reader = arrow.ipc.open_stream(file) if is_stream else arrow.ipc.open_file(file)
-                whole = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-                yield reader.schema, lambda name, _: (batch.select([name]) for batch in whole)
-            except (arrow.ArrowException, OSError) as error:
-                if isinstance(error, StorageError) or getattr(error, "errno", None):
-                    raise
-                raise DataError(f"it is cut off or damaged ({str(error).strip()}). Fetch it again.") from error
+        path = self.path
+        with reporting_damage(path), self._file(exactly) as file:
+            if self.is_arrow:
+                schema, whole = batches_in(file, version_of(path)[0])
+                yield schema, lambda name, _: (_valid(batch.select([name])) for batch in whole)
+            else:
+                table = parquet_reader(file, isinstance(path, Url))
+                yield (
+                    table.schema_arrow,
+                    lambda name, rows: (each.select([name]) for each in table.iter_batches(rows, columns=[name])),
+                )
 
-    def _cached(self, what: object, make: Callable[[], Any]) -> Any:
-        """Return the small table that `make` reads. For a remote file it is cached, after its CRC-32."""
-        if not isinstance(self.path, Url):
+    def _file(self, exactly: bool) -> Any:
+        path = self.path
+        if not isinstance(path, Url):
+            return import_arrow().memory_map(os.fsencode(path)) if self.is_arrow else path.open("rb")
+        if exactly and not self.is_arrow:  # labels lie in small pieces among the images
+            return RangeFile(partial(path.remote.read, path.text), path.size)
+        return path.open("rb")
+
+    def row_groups(self) -> list[int]:
+        """Return the rows of each row group. An Arrow file is a single group."""
+
+        def table() -> Any:
+            with reporting_damage(self.path), self._file(exactly=True) as file:
+                if self.is_arrow:
+                    counts = [sum(map(len, batches_in(file, size)[1]))]
+                else:
+                    about = parquet_reader(file, False).metadata
+                    counts = [about.row_group(number).num_rows for number in range(about.num_row_groups)]
+                    if min(counts, default=0) < 0 or sum(counts) != about.num_rows:
+                        raise DataError("it is damaged (its counts of rows disagree). Fetch it again.")
+            return import_arrow().table({"rows": counts})
+
+        size = version_of(self.path)[0]
+        return list(self._cached(("row groups",), table, size >= _LARGE_BYTES).column(0).to_pylist())
+
+    def _cached(self, what: object, make: Callable[[], Any], is_slow: bool = False) -> Any:
+        """Return the small table that `make` reads. If that is remote or slow, it is cached, after its CRC-32."""
+        if not (is_slow or isinstance(self.path, Url)):
             return make()
         arrow, path = import_arrow(), self.cache_path(".v1.column", what)
         with contextlib.suppress(OSError):

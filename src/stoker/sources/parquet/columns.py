@@ -100,7 +100,7 @@ class Header:
         if not self.images:
             raise DataError(
                 f"{self.file.name}: it has no column of images, only {self.names[:8]}. Name the one with encoded "
-                "images or their paths with image= (--image). For other tables, use stoker.source."
+                "images or their paths with image= (--image). Other tables are for stoker.open."
             )
         kept = {self.named(each, "columns") for each in options.columns if isinstance(each, int) or each in self.names}
         found = [name for name in self.images if name not in kept] or self.images

@@ -1,23 +1,23 @@
-"""The images of Parquet files. One row cannot be read without its whole row group, so they are unpacked once."""
+"""The images of Parquet files. One row cannot be read without its whole row group, so a shuffle unpacks them."""
 
 import bisect
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from filelock import FileLock
 
-from stoker.errors import DataError, StorageError, as_storage_error
+from stoker.errors import DataError, StorageError
 from stoker.formats.framing import check_size
 from stoker.formats.images.decoding import Decoding
 from stoker.formats.images.encoded import EncodedImages
-from stoker.host.atomic import replacing
 from stoker.sources.collection import row_name
-from stoker.sources.parquet.arrow_files import ArrowFile
+from stoker.sources.parquet.arrow_files import ArrowFile, reporting_damage
+from stoker.sources.parquet.in_place import RowReader
 from stoker.storage.files import is_there, printable, reading
+from stoker.storage.pieces import PerProcess, unpack_once
 from stoker.storage.remote.client import Url
 
 VERSION = 1
@@ -39,6 +39,11 @@ def _root_of(table: ArrowFile, column: str, path: str, given: Path | None) -> Pa
     return root
 
 
+def _names_a_file(cell: Any) -> bool:
+    """Whether a cell of Hugging Face's has only the path of an image that lies beside the table."""
+    return isinstance(cell, dict) and cell.get("bytes") is None and bool(cell.get("path"))
+
+
 class _Unpacked:
     """A file of one column's images, one after another, then where each ends, then the number of those ends."""
 
@@ -47,20 +52,28 @@ class _Unpacked:
         # The copy of a file's first column of images is named by the file alone.
         is_first = column == next((each.name for each in table.schema if holds_bytes_and_path(each.type)), None)
         self._target = table.cache_path(f".v{VERSION}", *([] if is_first and not root else [column, str(root)]))
-        self._ends = self._ensure()
+        self._known_ends = PerProcess[list[Any]](list)
 
-    def __len__(self) -> int:
-        return len(self._ends) - 1
+    def is_begun(self) -> bool:
+        """Whether there is a copy, though it may be cut off."""
+        return bool(self._known_ends.get()) or self._target.exists()
+
+    @property
+    def ends(self) -> Any:
+        """The end of each image in the copy, which is made when this is first asked for."""
+        if not (known := self._known_ends.get()):
+            known[:] = [self._ensure()]
+        return known[0]
 
     def _ensure(self) -> Any:
         """Return the end of each image in the copy, which is made now if it is absent or cut off."""
-        problem = f"Cannot unpack {printable(self._path)} into {self._target.parent}"
-        with as_storage_error(problem, "Set STOKER_CACHE."), FileLock(self._target.with_suffix(".lock")):
-            if (ends := self._stored_ends()) is None:
-                with replacing(self._target) as out:
-                    ends = np.cumsum([0, *map(out.write, self._images())], dtype="<i8")
-                    out.write(ends.tobytes() + len(ends).to_bytes(8, "little"))
-        return ends
+
+        def write(out: BinaryIO) -> None:
+            ends = np.cumsum([0, *map(out.write, self._images())], dtype="<i8")
+            out.write(ends.tobytes() + len(ends).to_bytes(8, "little"))
+
+        unpack_once(self._path, self._target, lambda: self._stored_ends() is not None, write)
+        return self._stored_ends()
 
     def _stored_ends(self) -> Any:
         with contextlib.suppress(FileNotFoundError), self._target.open("rb") as file:
@@ -76,7 +89,7 @@ class _Unpacked:
         table, root, first_lost, any_found = ArrowFile(self._path), None, None, False
         for cell in table.cells(self._column):
             image = cell.get("bytes") if isinstance(cell, dict) else cell
-            if image is None and cell and cell.get("path"):  # it lies beside the table
+            if _names_a_file(cell):
                 try:
                     root = root or _root_of(table, self._column, cell["path"], self._root)
                     with contextlib.suppress(FileNotFoundError):
@@ -91,9 +104,9 @@ class _Unpacked:
             raise first_lost
 
     def __getitem__(self, row: int) -> bytes:
-        start, end = self._ends[row : row + 2].tolist()
+        start, end = self.ends[row : row + 2].tolist()
         for is_again in (False, True):
-            if is_again and not np.array_equal(self._ensure(), self._ends):  # the cache folder was purged meanwhile
+            if is_again and not np.array_equal(self._ensure(), self.ends):  # the cache folder was purged meanwhile
                 break
             try:
                 with contextlib.suppress(FileNotFoundError), open(self._target, "rb", buffering=0) as images:
@@ -112,9 +125,6 @@ class _Files:
         self._paths = table.values(column)
         there = (path for path in self._paths if path)
         self.root = _root_of(table, column, first, root) if (first := next(there, None)) else table.path.parent
-
-    def __len__(self) -> int:
-        return len(self._paths)
 
     def location(self, row: int) -> str:
         return str(_at(self.root, self._paths[row])) if self._paths[row] else ""
@@ -142,8 +152,14 @@ class ImageBytes:
             else _Unpacked(table, column, limit, root)
             for table in tables
         ]
-        self.counts = [len(file) for file in self._files]
-        self._firsts: list[int] = np.cumsum([0, *self.counts]).tolist()
+        self._reader, self._limit = RowReader(tables, [column], may_unpack=False), limit
+        self._paths, self.counts = [table.path for table in tables], self._reader.counts
+        self._is_unpacked = PerProcess[dict[int, bool]](dict)
+        for table, file in zip(tables[:1], self._files, strict=False):
+            # Images that lie beside the table are looked for now, so that a wrong root= shows at once.
+            if isinstance(file, _Unpacked) and _names_a_file(table.first_value(column)):
+                file.ends  # noqa: B018
+        self._firsts = self._reader.firsts
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -163,7 +179,20 @@ class ImageBytes:
 
     def __getitem__(self, index: int) -> bytes:
         file = bisect.bisect_right(self._firsts, index) - 1
-        return self._files[file][index - self._firsts[file]]
+        images, pieces, is_unpacked = self._files[file], self._reader.pieces, self._is_unpacked.get()
+        if isinstance(images, _Unpacked) and file not in is_unpacked:
+            is_unpacked[file] = images.is_begun()
+        if isinstance(images, _Unpacked) and not (is_unpacked[file] or pieces.is_scattered):
+            batch, row, _ = self._reader.at(index)
+            pieces.count_served(1, 1)
+            with reporting_damage(self._paths[file]):
+                (cells := batch.slice(row, 1)).validate(full=True)
+                cell = cells.column(0)[0].as_py()
+            if not _names_a_file(cell):
+                image = (cell.get("bytes") if isinstance(cell, dict) else cell) or b""
+                check_size(len(image), self._limit, "an image")
+                return image
+        return images[index - self._firsts[file]]
 
 
 class ParquetImages(EncodedImages):

@@ -1,15 +1,17 @@
-"""Images in Parquet or Arrow files, as Hugging Face's `datasets` writes them, with labels and further columns."""
+"""Parquet and Arrow files as a dataset: images with labels and further columns, or else rows with any columns."""
 
 import contextlib
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from stoker.conventions import IMAGE
 from stoker.data.source import Column
+from stoker.data.spec.recipe import Recipe
 from stoker.data.spec.sources import Columns, wrap
 from stoker.errors import DataError, StokerError, UsageError, warn
 from stoker.formats.images.decoding import Decoding
@@ -20,6 +22,7 @@ from stoker.sources.parquet.arrow_files import ArrowFile
 from stoker.sources.parquet.columns import Header
 from stoker.sources.parquet.images import ImageBytes, ParquetImages
 from stoker.sources.parquet.labels import labels_of
+from stoker.sources.parquet.rows import TableRows, chosen_columns
 from stoker.sources.records.cards import without_caches
 from stoker.sources.records.splitting import divide, splits_of_matches
 from stoker.storage.files import files_in, is_there, printable, reading
@@ -85,9 +88,11 @@ class _Tables:
         self._splits, self._options, self._usage, self._around = splits, options, usage, around
         self._header = cache(lambda path: Header(ArrowFile(path)))
 
-    def load(self, split: str) -> Columns:
+    def load(self, split: str) -> Columns | Recipe:
         """Choose the columns, and return the source of one split."""
         options, headers, warnings = self._options, list(map(self._header, self._splits[split])), list[str]()
+        if options.any_columns and (options.decoding is None or (options.image is None and not headers[0].images)):
+            return Recipe(self._rows(split, headers))
         image = headers[0].image(options, warnings)
         kept = [headers[0].named(column, "columns") for column in options.columns]
         labels = self._label_columns(split, image, kept, warnings)
@@ -124,6 +129,31 @@ class _Tables:
         if images.are_remote_files():
             return RemoteImages(columns, classes, images.name, images.location, options.remote)
         return Columns(columns, classes, images.name)
+
+    def _rows(self, split: str, headers: list[Header]) -> TableRows:
+        """Return the source of files without images. No column is taken for the label unless `label=` names it."""
+        options, first, warnings = self._options, headers[0], list[str]()
+        kept = [first.named(column, "columns") for column in options.columns]
+        labels = self._label_columns(split, "", kept, warnings) if options.label_columns else []
+        names = chosen_columns(first, kept, labels, options.schema)
+        source = TableRows(headers, names, options.schema)
+        if labels:
+            every = self._labelled(labels, (self._around() if first.holds_text(labels[0]) else None) or self._splits)
+            source.label, classes = labels_of(labels, headers, source.counts, every, options)
+            source.classes = None if classes is None else tuple(classes)
+        wider = (header for header in headers if not kept and set(header.names) - set(first.names))
+        for header in islice(wider, 1):
+            warnings.append(
+                f"{header.file.name} has the columns {sorted(set(header.names) - set(first.names))[:8]}, which "
+                f"{first.file.name} lacks, and so they are left out. Choose the columns with columns= (--column)."
+            )
+        for warning in warnings:
+            warn(warning)
+        roles = dict.fromkeys(names, "a field") | dict.fromkeys(labels, "the label")
+        for name in first.names:
+            line = Usage(f"column {name!r}", name in roles, roles.get(name, "not named in columns="))
+            self._usage += [line] * (line not in self._usage)
+        return source
 
     def _label_columns(self, split: str, image: str, kept: list[str], warnings: list[str]) -> list[str]:
         """Return a split's label columns. It may lack those that `label=` names, if another split has them."""

@@ -65,6 +65,7 @@ class Parse(Operator):
     choice: FieldChoice = field(default_factory=FieldChoice)
     encoding: str | None = None
     has_warned: bool = False  # of several images in a sample
+    only: tuple[str, ...] = ()  # the fields of JSON to give, if not all
     _parses = True
 
     @staticmethod
@@ -116,8 +117,12 @@ class Parse(Operator):
                 samples[i] = sample if isinstance(sample, dict) else {"value": sample}
             except DataError as error:
                 table.errors[i] = error
-        for name in dict.fromkeys(name for sample in samples for name in sample):
-            table.add_each(name, partial(self._declared, name, samples))
+        declared = self.schema.names
+        for name in self.only or dict.fromkeys(name for sample in samples for name in sample):
+            if name in declared:
+                table.add_each(name, partial(self._declared, name, samples))
+            else:
+                table.columns[name] = [sample.get(name, ABSENT) for sample in samples]
 
     def _members(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """Parse a tar's sample. Its image gets one name, since the extension may differ from sample to sample."""
@@ -150,16 +155,7 @@ class Parse(Operator):
 
     def _declared(self, name: str, samples: list[Any], i: int) -> Any:
         """Return one sample's value of a field, in the dtype and shape that the user declared."""
-        value, dtype = samples[i].get(name, ABSENT), self.schema.dtypes.get(name)
-        if value is ABSENT or not (dtype is not None or name in self.schema.shapes) or isinstance(value, str):
-            return value
-        try:
-            if isinstance(value, bytes):
-                value = [value] if dtype is None or dtype.kind == "U" else np.frombuffer(value, dtype).copy()
-            are_bytes = isinstance(value, list) and bytes in map(type, value)
-            return self.schema.shaped(name, value if are_bytes else np.array(value, dtype))
-        except (ValueError, TypeError, OverflowError) as error:
-            raise DataError(f"{name!r} cannot be read as declared: {error}") from error
+        return self.schema.converted(name, samples[i].get(name, ABSENT))
 
     def image_in(self, table: ParsedFields) -> str | None:
         """Return the column that holds encoded images to decode, if there is one."""

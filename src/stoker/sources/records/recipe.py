@@ -1,17 +1,15 @@
-"""From the shards of one split to its samples. The first records decide how all are parsed."""
+"""How the shards of one split are read. The first records decide how all are parsed."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.data.source import value_at
-from stoker.data.spec.recipe import Map, Recipe
-from stoker.data.spec.sources import Reiterable
+from stoker.data.source import Classes, value_at
 from stoker.errors import DataError, UsageError, warn
 from stoker.formats import tar
 from stoker.formats.fields import ABSENT, ParsedFields, Schema
@@ -25,9 +23,10 @@ from stoker.sources.records.choice import FieldChoice, label_among, text_of_labe
 from stoker.sources.records.index import SUFFIX, label_texts_in
 from stoker.sources.records.parsing import Parse, kind_of, warn_of_images
 from stoker.sources.records.shard import Shard
-from stoker.sources.records.sources import IndexedRecords, StreamedRecords, map_shards
+from stoker.sources.records.sources import map_shards
 from stoker.storage.files import is_there
 
+SAMPLE_BY_ADVICE = 'Say what a sample is with sample_by="line", "paragraph" or "document" (--sample-by).'
 _SAMPLE_SIZE, _SAMPLE_BYTES = 64, 4 << 20
 
 
@@ -54,8 +53,18 @@ def common_description(shards: Sequence[Shard]) -> sidecars.Description:
     return described
 
 
-def recipe_of(split: str, splits: dict[str, list[Shard]], options: Options, tables: Sequence[str] = ()) -> Recipe:
-    """Return the samples of one split. `tables` names the unused files beside the shards that may hold labels."""
+class Reading(NamedTuple):
+    """The shards of one split, how their records are framed and parsed, and the shards of the other splits."""
+
+    shards: list[Shard]
+    config: ReaderConfig
+    parser: Parse | None
+    classes: Classes | None
+    others: list[list[Shard]]
+
+
+def reading_of(split: str, splits: dict[str, list[Shard]], options: Options, tables: Sequence[str] = ()) -> Reading:
+    """Return how one split is read. `tables` names the unused files beside the shards that may hold labels."""
     shards = splits[split]
     if other := next((shard for shard in shards if shard.framing != shards[0].framing), None):
         raise DataError(
@@ -80,12 +89,20 @@ def recipe_of(split: str, splits: dict[str, list[Shard]], options: Options, tabl
         classes = parser.choice.classes or classes
         if not classes and isinstance(label, str):
             classes = sidecars.tfds_classes(shards[0].path, label)
-    if any(shard.compression for shard in shards):
-        recipe = Recipe(Reiterable(StreamedRecords(shards, config, parser), True, classes))
-    else:
-        recipe = Recipe(source := IndexedRecords(shards, config, parser, classes, others))
-        _warn_if_short(shards, source.counts, config)
-    return recipe if options.raw or parser is None else recipe.then(Map(parser, True, 0))
+        if parser.kind == "json" and options.columns and options.label is None and not parser.image_field:
+            parser = replace(parser, only=tuple(dict.fromkeys([*parser.choice.columns, *sorted(options.schema.names)])))
+    if shards[0].framing == "lines" and options.format is None and options.sample_by is None:
+        _warn_of_paragraphs(shards[0], records)
+    return Reading(shards, config, parser, classes, others)
+
+
+def _warn_of_paragraphs(shard: Shard, lines: list[bytes]) -> None:
+    """Warn if the first lines suggest that a line is not a whole document."""
+    texts = [line.decode(shard.encoding or "utf-8", "replace").strip() for line in lines]
+    if "\n\n" in "\n".join(texts).strip():
+        warn(f"{shard.name} has blank lines between others, and each line is taken for a sample. {SAMPLE_BY_ADVICE}")
+    elif len(texts) == 1 and "\r" in texts[0]:
+        warn(f"{shard.name} ends its lines with a carriage return alone, and is one line. Save it with newlines.")
 
 
 def _config_and_records(shards: list[Shard], options: Options) -> tuple[ReaderConfig, list[Any]]:
@@ -201,22 +218,3 @@ def _with_labels(parser: Parse, records: list[Any], splits: list[list[Shard]], c
         partial(label_texts_in, config=config, parser=parser), [shard for own in splits for shard in own]
     )
     return replace(parser, choice=replace(choice, classes=tuple(sorted(set[str]().union(*texts)))))
-
-
-def _warn_if_short(shards: list[Shard], counts: list[int], config: ReaderConfig) -> None:
-    """Compare the number of records in each shard with what its writer declared."""
-    declared = {str(shard.path.parent): shard.path for shard in shards}
-    by_folder = {folder: sidecars.declared_counts(path) for folder, path in declared.items()}
-    expected = [by_folder[str(shard.path.parent)].get(shard.path.name) for shard in shards]
-    if sidecars.downloaded_count(shards[0].path) is not None:
-        expected = map_shards(lambda shard: sidecars.downloaded_count(shard.path), shards)
-    short = [
-        f"{shard.name} holds {count:,} records, though the description beside it says {wanted:,}."
-        if wanted
-        else f"{shard.name} is empty ({'no records in ' * bool(shard.size)}{shard.size:,} bytes)."
-        for shard, count, wanted in zip(shards, counts, expected, strict=True)
-        if (count + config.max_corrupt < wanted if isinstance(wanted, int) else not count)
-    ]
-    if short:
-        more = f" {len(short) - 1:,} more shards are short." * (len(short) > 1)
-        warn(f"{short[0]}{more} Fetch or write it again, or name the other shards in a list.")

@@ -24,7 +24,7 @@ FRAMINGS: dict[str, Callable[[Cursor], Iterator[Any]]] = {
     "lines": framing.lines,
 }
 _NEVER_TEXT = re.compile(r"\.(zip|t(ar|gz)|tfrec\w*|rec\w*|pbr?|bin|parquet)(\.gz)?$", re.IGNORECASE)
-_DOCUMENT = re.compile(r"\.(csv|tsv|(geo)?json)(\.(gz|bz2|xz))?$", re.IGNORECASE)
+_DOCUMENT = re.compile(r"\.(csv|tsv|(geo)?json)(\.(gz|bz2|xz|zstd?))?$", re.IGNORECASE)
 _JSON_START = re.compile(r"\s*(\[\s*\n|\[?\s*\{\s*\n)")
 _WIDE = "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"  # the first one's mark begins with the third one's
 _HEAD_BYTES, _BUFFER_BYTES, _LEAST_TEXT = 4096, 64 << 10, 64
@@ -95,7 +95,7 @@ class Shard:
                     with path.open("rb") as file:
                         head = inflated(file, compression).read1(_HEAD_BYTES)  # type: ignore[attr-defined]
                 except DataError:
-                    if compression == "gzip":  # the others' marks are short enough to be text
+                    if compression in ("gzip", "zstd"):  # the others' marks are short enough to be text
                         raise
                     compression = None
         found, is_document = named or framing_of(head), False
@@ -133,14 +133,20 @@ class Shard:
 
         With `skipping`, large payloads may be left out. An `opener` takes the place of `open`.
         """
+        with self.cursor(config, skipping, opener) as cursor:
+            for record in FRAMINGS[self.framing](cursor):
+                yield record, cursor
+
+    @contextlib.contextmanager
+    def cursor(
+        self, config: ReaderConfig, skipping: bool = False, opener: Callable[[], BinaryIO] | None = None
+    ) -> Iterator[Cursor]:
+        """Yield a cursor at the start of the file's inflated content. The block's errors say where it then stands."""
         with reading(self.name):
             file = (opener or self.open)()
-        with file:
-            skips = skipping and not self.compression and not config.max_corrupt
-            cursor = Cursor(inflated(file, self.compression), self.name, config, skips)
-            with located(cursor):
-                for record in FRAMINGS[self.framing](cursor):
-                    yield record, cursor
+        skips = skipping and not self.compression and not config.max_corrupt
+        with file, located(cursor := Cursor(inflated(file, self.compression), self.name, config, skips)):
+            yield cursor
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Files of records as a source: by position where they are not compressed, and otherwise as a stream."""
 
+import copy
 import io
 import os
 from collections import deque
@@ -53,8 +54,16 @@ def _all_labels(shards: Sequence[Shard], config: ReaderConfig, parser: Parse | N
     return None if any(each is None for each in found) else np.concatenate(found)  # type: ignore[arg-type]
 
 
-class IndexedRecords(Records):
-    """Uncompressed shards as a source whose records are read by position, through each shard's index."""
+def note_files(chunk: Chunk, shards: Sequence[Shard], files: Any) -> None:
+    """Tell a cache which local file each sample of the chunk is from."""
+    if chunk.files is not None:
+        for slot, file in zip(chunk.slots.tolist(), files.tolist(), strict=True):
+            if not isinstance(path := shards[file].path, Url):
+                chunk.files.setdefault(slot, {})[str(path)] = stamp_of(str(path))
+
+
+class ShardRecords(Records):
+    """What the sources that read shards by position share: their labels, and the reading of spans."""
 
     names_itself = True
 
@@ -64,30 +73,12 @@ class IndexedRecords(Records):
         config: ReaderConfig,
         parser: Parse | None,
         classes: Classes | None,
-        other_splits: Sequence[Sequence[Shard]] = (),
+        other_splits: Sequence[Sequence[Shard]],
     ) -> None:
-        self._other_splits = other_splits
-        spans = map_shards(partial(spans_of, config=config), shards)
         self.shards, self._config, self._parser, self._classes = shards, config, parser, classes
-        self._starts, self._sizes = (np.concatenate(column) for column in zip(*spans, strict=True))
-        self.counts = counts = [len(starts) for starts, _ in spans]
-        self._firsts = np.cumsum([0, *counts])
-        self._files = np.repeat(np.arange(len(shards), dtype=np.int32), counts)
-        self.record_bytes = 1 + int(self._sizes.sum()) // max(1, len(self._sizes))
-        if any(isinstance(shard.path, Url) for shard in shards):
-            self.remote = RemoteRecords([shard.path for shard in shards], self._files, self._starts, self._sizes)
+        self._other_splits, self._stored_bytes = other_splits, sum(shard.size for shard in shards)
         paths = np.array([os.fsencode(shard.path) + b"\0." for shard in shards])
         self._paths = paths.view(np.uint8).reshape(len(shards), -1)
-        if len(self) and self._sizes[largest := int(self._sizes.argmax())] > config.max_record_bytes:
-            framed = self._sizes[largest] - (_FRAMING_BYTES if shards[0].framing == "webdataset" else 16)
-            check_size(int(framed), config.max_record_bytes, self.name(largest) + ",")
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def name(self, index: int) -> str:
-        file = self._files[index]
-        return record_name(self.shards[file].name, index - self._firsts[file], self._starts[index])
 
     def labels(self) -> Indices | None:
         """Return the label of each record, or None unless all are whole numbers."""
@@ -105,12 +96,11 @@ class IndexedRecords(Records):
         others = (_all_labels(shards, self._config, self._parser) for shards in self._other_splits)
         return numbered_classes(np.concatenate([labels, *(each for each in others if each is not None)]))
 
-    def _read(self, chunk: Chunk) -> RaggedColumn:
+    def _read(self, chunk: Chunk, files: Any, offsets: Indices, sizes: Indices) -> RaggedColumn:
         """Read a chunk's records, framing included, into one buffer."""
         indices = chunk.indices
         if self.remote is not None:
             return self.remote.read(indices, chunk.fetched, buffer_of, chunk.task.check)
-        files, offsets, sizes = self._files[indices], self._starts[indices], self._sizes[indices]
         if AVAILABLE:
             out, order = buffer_of(int(sizes.sum())), np.argsort(indices, kind="stable")
             if len(starts := read_spans(self._paths, files, offsets, sizes, order, out)):
@@ -119,13 +109,43 @@ class IndexedRecords(Records):
         spans = zip(files.tolist(), offsets.tolist(), (offsets + sizes).tolist(), strict=True)
         return RaggedColumn.of([read_exactly(self.shards[file].path, start, end) for file, start, end in spans])
 
+
+class IndexedRecords(ShardRecords):
+    """Uncompressed shards as a source whose records are read by position, through each shard's index."""
+
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        config: ReaderConfig,
+        parser: Parse | None,
+        classes: Classes | None,
+        other_splits: Sequence[Sequence[Shard]] = (),
+    ) -> None:
+        super().__init__(shards, config, parser, classes, other_splits)
+        spans = map_shards(partial(spans_of, config=config), shards)
+        self._starts, self._sizes = (np.concatenate(column) for column in zip(*spans, strict=True))
+        self.counts = counts = [len(starts) for starts, _ in spans]
+        self._firsts = np.cumsum([0, *counts])
+        self._files = np.repeat(np.arange(len(shards), dtype=np.int32), counts)
+        self.record_bytes = 1 + int(self._sizes.sum()) // max(1, len(self._sizes))
+        if any(isinstance(shard.path, Url) for shard in shards):
+            self.remote = RemoteRecords([shard.path for shard in shards], self._files, self._starts, self._sizes)
+        if len(self) and self._sizes[largest := int(self._sizes.argmax())] > config.max_record_bytes:
+            framed = self._sizes[largest] - (_FRAMING_BYTES if shards[0].framing == "webdataset" else 16)
+            check_size(int(framed), config.max_record_bytes, self.name(largest) + ",")
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def name(self, index: int) -> str:
+        file = self._files[index]
+        return record_name(self.shards[file].name, index - self._firsts[file], self._starts[index])
+
     def load(self, chunk: Chunk) -> None:
         """Fill a chunk with its records, without their framing."""
-        if chunk.files is not None and self.remote is None:
-            for slot, file in zip(chunk.slots.tolist(), self._files[chunk.indices].tolist(), strict=True):
-                path = str(self.shards[file].path)
-                chunk.files.setdefault(slot, {})[path] = stamp_of(path)
-        framed, kind = self._read(chunk), self.shards[0].framing
+        files, kind = self._files[chunk.indices], self.shards[0].framing
+        note_files(chunk, self.shards, files)
+        framed = self._read(chunk, files, self._starts[chunk.indices], self._sizes[chunk.indices])
         if kind in ("tfrecord", "recordio"):
             starts, ends, sound = framing.payloads(framed.data, framed.starts, framed.ends, kind == "tfrecord")
             if sound:
@@ -156,6 +176,11 @@ class StreamedRecords(RecordStream):
         self.shards, self._config, self._parser = shards, config, parser
         urls: list[Any] = [shard.path for shard in shards if isinstance(shard.path, Url)]
         self._streams = RemoteStreams(urls) if len(urls) == len(shards) else None
+        self._lane = 0, 1
+
+    def lane(self, number: int, count: int) -> "StreamedRecords":
+        (lane := copy.copy(self))._lane = number, count
+        return lane
 
     def describe(self) -> list[str]:
         return self._streams.describe() if self._streams else []
@@ -169,8 +194,13 @@ class StreamedRecords(RecordStream):
         order = np.arange(count := len(self.shards))
         if key is not None:
             order = randomness.shuffle(order, np.full(count, derive_key(key, -8), np.uint64), 0, count, 1)
-        openers = ((n, partial(self._streams.open, n) if self._streams else None) for n in order.tolist())
-        waiting = (self.shards[number].records(self._config, opener=opener) for number, opener in openers)
+        # With more lanes than shards, those that get the same shard take its records in turn.
+        lane, lanes = self._lane
+        first, stride = lane // count, len(range(lane % count, lanes, count))
+        own = order[lane % count :: lanes].tolist()
+        openers = ((n, partial(self._streams.open, n) if self._streams else None) for n in own)
+        whole = (self.shards[number].records(self._config, opener=opener) for number, opener in openers)
+        waiting = (islice(records, first, None, stride) for records in whole)
         reading = deque(islice(waiting, 1 if key is None else _INTERLEAVED))
         while reading:
             if (found := next(reading[0], None)) is None:

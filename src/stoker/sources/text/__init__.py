@@ -1,0 +1,1 @@
+"""JSON Lines and text files, read by the position of each document."""
