@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas  # noqa: F401  # PyArrow would import it while the clock runs
 import psutil
 import pyarrow as pa
 import pyarrow.json

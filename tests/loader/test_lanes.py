@@ -104,6 +104,12 @@ def test_an_iterable_is_filtered_once_and_lanes_draw_differently(tmp_path):
     assert len(set(draws[0])) == 12
 
 
+def test_batches_can_be_shuffled(tmp_path):
+    data = shards(tmp_path, [6, 6]).map(number).repeat().take(24).batch(2)
+    plain, shuffled = (joined(steps_of(each, 2, workers=2, processes=True)[0]) for each in (data, data.shuffle()))
+    assert sorted(plain) == sorted(shuffled) != shuffled
+
+
 def test_a_rank_whose_batch_is_bad_keeps_step(tmp_path):
     data = shards(tmp_path, [6, 6]).map(lambda row: 1 // (row["n"] > 1)).repeat().batch(2).take(3)
     assert list(map(len, steps_of(data, 2, on_error="skip")[0])) == [3, 3]

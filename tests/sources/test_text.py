@@ -155,7 +155,7 @@ def test_a_bad_line_is_named_and_can_be_skipped(tmp_path, ending, indexed):
     data = quietly(path, indexed=indexed)
     with pytest.raises(SampleError, match=rf"{path.name}, at byte 10 \(line 3\): it is not JSON"):
         list(data)
-    with stoker.Loader(data, on_error="skip") as loader:
+    with stoker.Loader(data, on_error="skip", pad=False) as loader:
         assert list(loader) == [{"n": 0}, {"n": 3}]
         assert "(line 4): it is not UTF-8" in loader.explain()
 

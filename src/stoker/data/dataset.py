@@ -192,7 +192,7 @@ class Dataset:
         return count_steps(self._plain, _PLAIN_KEY)
 
     def __bool__(self) -> bool:
-        return isinstance(self._iterated, StreamPlan) or self._plain.step_count(_PLAIN_KEY) > 0
+        return isinstance(self._iterated, StreamPlan) or self._iterated.step_count(_PLAIN_KEY) > 0
 
     def __getitem__(self, index: int) -> Any:
         plan = self._plain

@@ -20,6 +20,7 @@ from stoker.formats.text import decoded
 
 MOST_NESTED = 100
 _TOO_DEEP = f"its values are nested more than {MOST_NESTED} deep. Flatten them, or use raw=True."
+_DECODER = json.JSONDecoder()
 _CONTAINERS = {list, dict}
 _MXNET = struct.Struct("<IfQQ")
 _IMAGE = re.compile(
@@ -60,7 +61,7 @@ def json_of(text: bytes, encoding: str | None = None) -> Any:
     """Parse a JSON value. Raises `DataError` if it is malformed or nested too deeply."""
     given = text if encoding is None else text_of(text, encoding)
     try:
-        value = json.loads(given)
+        value = _loaded(given)
     except RecursionError:
         raise DataError(_TOO_DEEP) from None
     except UnicodeDecodeError as error:
@@ -72,6 +73,15 @@ def json_of(text: bytes, encoding: str | None = None) -> Any:
     # To look at a few values is quicker than to count the brackets in a long text.
     is_flat = type(value) is dict and _CONTAINERS.isdisjoint(map(type, value.values()))
     return value if is_flat or text.count(b"[") + text.count(b"{") <= MOST_NESTED else _not_too_deep(value)
+
+
+def _loaded(given: bytes | str) -> Any:
+    """Do as `json.loads` does, whose search for the encoding and for white space takes as long as a short record."""
+    if isinstance(given, bytes) and given[:2] == b'{"' and given[-1:] == b"}":
+        value, end = _DECODER.raw_decode(text := given.decode("utf-8", "surrogatepass"))
+        if end == len(text):
+            return value
+    return json.loads(given)
 
 
 def _not_too_deep(value: Any) -> Any:

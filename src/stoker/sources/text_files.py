@@ -12,7 +12,7 @@ from stoker.sources.locations import expand
 from stoker.sources.options import Options
 from stoker.sources.records import cards
 from stoker.sources.records.names import split_word_in
-from stoker.sources.records.recipe import SAMPLE_BY_ADVICE
+from stoker.sources.records.recipe import SAMPLE_BY_ADVICE, first_records
 from stoker.sources.records.shard import Shard
 from stoker.sources.records.splitting import Division, divide, some_of
 from stoker.storage.files import printable, version_of
@@ -59,7 +59,7 @@ def _is_json_lines(path: Path, options: Options) -> bool:
     shard = Shard.at(path, None, options.encoding)
     if shard is None or shard.framing != "jsonl" or shard.is_document:
         return False
-    return len(list(shard_files.first_records(shard, replace(options.reader, newline=shard.newline), 2))) == 2
+    return len(list(first_records(shard, replace(options.reader, newline=shard.newline), 2))) == 2
 
 
 def _of_folder(folder: Path, options: Options) -> Division:

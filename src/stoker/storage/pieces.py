@@ -78,7 +78,7 @@ class Pieces:
             path = path.local()
         elif all(isinstance(each, Url) for each in paths):
             self._streams = self._streams or RemoteStreams(paths)
-            return self._streams.open(number)
+            return self._streams.open(number, checks=False)
         return path.open("rb")  # type: ignore[no-any-return]
 
     def count_served(self, samples: int, positions: int) -> None:

@@ -12,6 +12,7 @@ from stoker.errors import DataError, UsageError
 
 _NUMBER = bool | int | float | complex | np.number | np.bool_
 _ARRAY_MARKS = "__array__", "__array_interface__"  # tensors have the first, Pillow's images the second
+_USUAL_KINDS = {dict: "dict", np.ndarray: "array", int: "number", float: "number", str: "other"}
 
 
 def collate(
@@ -75,6 +76,8 @@ def _padded(arrays: list[Any], pad: float, pool: Pool) -> Any:
 
 
 def _kind(value: Any) -> str:
+    if kind := _USUAL_KINDS.get(type(value)):
+        return kind
     if isinstance(value, _NUMBER):
         return "number"
     if isinstance(value, np.ndarray):

@@ -29,14 +29,16 @@ ORDER_TEXT = ", in lanes"
 class LanePlan(StreamPlan):
     """One rank's batches of a stream in this many lanes."""
 
+    _checks_batch_shuffle = False
+
     def __init__(self, recipe: Recipe, shard: RankShare, lanes: int) -> None:
         self._lanes, self._ranks = lanes, shard
         super().__init__(recipe, RankShare(pad=shard.pad and shard.world_size > 1), fuse=True)
 
     def _grouped(self, stream: Stream, samples: Recipe, size: int, drop_last: bool) -> Stream:
         limit = ENDLESS
-        while isinstance(stream, Transformed) and isinstance(stream.step, Take):  # it counts the samples of all ranks
-            stream, limit = stream.stream, min(limit, stream.step.count)
+        while isinstance(stream, Transformed) and isinstance(take := stream.step, Take):  # it counts for all ranks
+            stream, limit = stream.stream, min(limit, take.count)
         stream.lane(0, 1)  # raises if it cannot be dealt out
         repeats = [number for number, step in enumerate(samples.steps) if step == Repeat(ENDLESS)]
         if self._shard.pad and not (repeats and not _filters_a_take(samples, repeats[-1])):

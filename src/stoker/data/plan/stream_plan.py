@@ -31,13 +31,15 @@ from stoker.data.plan.streams import (
 from stoker.data.run.batching import Assignment, Work
 from stoker.data.run.program import Program
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
-from stoker.data.spec.recipe import Batch, Cache, Filter, Joined, Map, Recipe, Relabel, SampleStep
+from stoker.data.spec.recipe import Batch, Cache, Filter, Joined, Map, Operator, Recipe, Relabel, SampleStep
 from stoker.data.spec.sources import Records, Reiterable
 from stoker.data.spec.steps import ENDLESS, IndexStep, Pairs, Stream, StreamPass, StreamStep
 
 
 class StreamPlan:
     """One rank's batches of a recipe that is a stream."""
+
+    _checks_batch_shuffle = True  # which reads the cursor of the samples
 
     def __init__(self, recipe: Recipe, shard: RankShare, fuse: bool) -> None:
         samples, self._batch, after = recipe.around_batch()
@@ -48,7 +50,7 @@ class StreamPlan:
         samples = _shared_by_ranks(samples) if shard.world_size > 1 else samples
         self._groups = self._grouped(_stream_of(samples, (), fuse), samples, stride, drop_last)
         for number, step in enumerate(step for step in after if isinstance(step, IndexStep)):
-            if isinstance(step, Shuffle) and number == 0 and not samples.has(Shuffle):
+            if isinstance(step, Shuffle) and number == 0 and not samples.has(Shuffle) and self._checks_batch_shuffle:
                 self._groups = with_shuffle_check(self._groups, samples, step.buffer, stride)
             self._groups = self._groups.then(step)
 
@@ -115,6 +117,9 @@ def streamed(recipe: Recipe) -> Recipe:
     """Return the recipe with its `stream` in place of each source that has one, unless a step needs indices."""
     source, kinds = recipe.source, (Map, Filter, Relabel, Batch, Shuffle, Repeat, Take)
     if not all(type(step) in kinds or isinstance(step, StreamStep) for step in recipe.steps):
+        return recipe
+    functions = (step.function for step in recipe.steps if isinstance(step, Map))
+    if any(isinstance(function, Operator) and function._needs_indices for function in functions):
         return recipe
     if type(source) is Joined:
         parts = tuple(map(streamed, source.parts))

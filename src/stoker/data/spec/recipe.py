@@ -30,6 +30,7 @@ class Operator(Placed, ABC):
 
     _is_random = False
     _needs_batches = False
+    _needs_indices = False  # it knows samples by their place, so a source that could be a stream is not made one
     _is_idle = False  # it only tells later steps something, and is never run
     _must_be_last = ""  # why no operator can follow it
     _parses = False  # it makes the fields of samples, which may then vary in length

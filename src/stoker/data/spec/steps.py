@@ -42,7 +42,10 @@ class Stream(ABC):
 
     def lane(self, number: int, count: int) -> "Stream":
         """Return one of `count` streams that together have each item once. It is only ever read from its start."""
-        raise UsageError("share_shards deals out samples, not batches. Put filter before batch, and call batch once.")
+        raise UsageError(
+            "share_shards deals out the samples of sources, not batches or a mixture. Put filter before batch and call "
+            "batch once, or leave share_shards out."
+        )
 
     def then(self, step: "Step") -> "Stream":
         """Return the stream that the step makes of this one."""

@@ -5,7 +5,7 @@ import io
 import os
 import zlib
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +78,7 @@ class ArrowFile:
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, printable(path)
         self.is_arrow = path.suffix.lower() == ".arrow"
+        self._schema: Any = None  # Python 3.11's cached_property would let only one thread read at a time
 
     @staticmethod
     def cache_folder() -> Path:
@@ -88,7 +89,7 @@ class ArrowFile:
         """Return the path in the cache folder for something that is made from this version of the file."""
         return self.cache_folder() / (cache_key((self.name, version_of(self.path), *identity)) + suffix)
 
-    @cached_property
+    @property
     def schema(self) -> Any:
         """The file's Arrow schema."""
 
@@ -96,7 +97,9 @@ class ArrowFile:
             with self._opened(exactly=True) as (schema, _):
                 return schema.empty_table()
 
-        return self._cached(None, empty_table).schema
+        if self._schema is None:
+            self._schema = self._cached(None, empty_table).schema
+        return self._schema
 
     def values(self, column: str) -> list[Any]:
         """Read a whole column that is small enough to hold."""
@@ -113,8 +116,7 @@ class ArrowFile:
         """Yield the values of a column that is too large to hold."""
         with self._opened(exactly=False) as (_, batches):
             for batch in batches(column, _ROWS_AT_ONCE):
-                for start in range(0, len(batch), _ROWS_AT_ONCE):
-                    yield from batch.column(0).slice(start, _ROWS_AT_ONCE).to_pylist()
+                yield from (cell.as_py() for cell in batch.column(0))
 
     def first_value(self, column: str) -> Any:
         """Return the first of the first few values that is not null, with no more of its bytes than tell its kind."""

@@ -54,13 +54,14 @@ class _Unpacked:
         self._target = table.cache_path(f".v{VERSION}", *([] if is_first and not root else [column, str(root)]))
         self._known_ends = PerProcess[list[Any]](list)
 
-    def is_begun(self) -> bool:
-        """Whether there is a copy, though it may be cut off."""
-        return bool(self._known_ends.get()) or self._target.exists()
+    def is_preferred(self) -> bool:
+        """Whether there is a copy already, or else every epoch would fetch the file, whose server marks no versions."""
+        path: Any = self._path
+        is_unkept = isinstance(path, Url) and not (path.remote.local_copy or path.remote.details_in_use(path.text).mark)
+        return is_unkept or self._target.exists()
 
-    @property
     def ends(self) -> Any:
-        """The end of each image in the copy, which is made when this is first asked for."""
+        """Return the end of each image in the copy, which is made when this is first asked for."""
         if not (known := self._known_ends.get()):
             known[:] = [self._ensure()]
         return known[0]
@@ -104,9 +105,9 @@ class _Unpacked:
             raise first_lost
 
     def __getitem__(self, row: int) -> bytes:
-        start, end = self.ends[row : row + 2].tolist()
+        start, end = self.ends()[row : row + 2].tolist()
         for is_again in (False, True):
-            if is_again and not np.array_equal(self._ensure(), self.ends):  # the cache folder was purged meanwhile
+            if is_again and not np.array_equal(self._ensure(), self.ends()):  # the cache folder was purged meanwhile
                 break
             try:
                 with contextlib.suppress(FileNotFoundError), open(self._target, "rb", buffering=0) as images:
@@ -154,12 +155,20 @@ class ImageBytes:
         ]
         self._reader, self._limit = RowReader(tables, [column], may_unpack=False), limit
         self._paths, self.counts = [table.path for table in tables], self._reader.counts
-        self._is_unpacked = PerProcess[dict[int, bool]](dict)
-        for table, file in zip(tables[:1], self._files, strict=False):
-            # Images that lie beside the table are looked for now, so that a wrong root= shows at once.
-            if isinstance(file, _Unpacked) and _names_a_file(table.first_value(column)):
-                file.ends  # noqa: B018
         self._firsts = self._reader.firsts
+        self._has_copy = PerProcess[dict[int, bool]](dict)
+        # Images that lie beside the table are looked for now, so that a wrong root= shows at once.
+        first = self._files[0]
+        if isinstance(first, _Unpacked) and self.counts[0] and (first.is_preferred() or _names_a_file(self._cell(0))):
+            first.ends()
+
+    def _cell(self, index: int) -> Any:
+        """Read a row's value where it lies."""
+        batch, row, _ = self._reader.at(index)
+        self._reader.pieces.count_served(1, 1)
+        with reporting_damage(self._paths[self._reader.file_of(index)]):
+            (cells := batch.slice(row, 1)).validate(full=True)
+            return cells.column(0)[0].as_py()
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -179,19 +188,15 @@ class ImageBytes:
 
     def __getitem__(self, index: int) -> bytes:
         file = bisect.bisect_right(self._firsts, index) - 1
-        images, pieces, is_unpacked = self._files[file], self._reader.pieces, self._is_unpacked.get()
-        if isinstance(images, _Unpacked) and file not in is_unpacked:
-            is_unpacked[file] = images.is_begun()
-        if isinstance(images, _Unpacked) and not (is_unpacked[file] or pieces.is_scattered):
-            batch, row, _ = self._reader.at(index)
-            pieces.count_served(1, 1)
-            with reporting_damage(self._paths[file]):
-                (cells := batch.slice(row, 1)).validate(full=True)
-                cell = cells.column(0)[0].as_py()
-            if not _names_a_file(cell):
+        images, has_copy = self._files[file], self._has_copy.get()
+        if isinstance(images, _Unpacked) and not self._reader.pieces.is_scattered:
+            if file not in has_copy:
+                has_copy[file] = images.is_preferred()
+            if not has_copy[file] and not _names_a_file(cell := self._cell(index)):
                 image = (cell.get("bytes") if isinstance(cell, dict) else cell) or b""
                 check_size(len(image), self._limit, "an image")
                 return image
+            has_copy[file] = True
         return images[index - self._firsts[file]]
 
 

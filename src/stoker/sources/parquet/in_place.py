@@ -9,20 +9,20 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from stoker.errors import DataError, StorageError
 from stoker.sources.parquet.arrow_files import ArrowFile, batches_in, import_arrow, parquet_reader, reporting_damage
+from stoker.sources.records.sources import map_shards
 from stoker.storage.files import is_there
 from stoker.storage.pieces import Decoder, PerProcess, Piece, Pieces, unpack_once
 from stoker.storage.remote.client import Url
 
 VERSION = 1
 _PIECE_BYTES, _MOST_PIECE_ROWS = 1 << 20, 8192
-_MOST_IDLE, _AT_ONCE = 4, 8
+_MOST_IDLE = 4
 
 
 class Stretch(NamedTuple):
@@ -47,7 +47,7 @@ class _Mapped:
         with reporting_damage(path):
             with arrow.memory_map(os.fsencode(path)) as file:
                 content = file.read_buffer()
-            batches = []
+            batches = list[Any]()
             for batch in filter(len, batches_in(arrow.BufferReader(content), len(content))[1]):
                 if not batches:
                     buffers = (each for column in batch.columns for each in column.buffers() if each and each.size)
@@ -65,8 +65,7 @@ class RowReader:
     """These columns of some files, by the index of a row among all of theirs."""
 
     def __init__(self, files: Sequence[ArrowFile], names: list[str], may_unpack: bool = True) -> None:
-        with ThreadPoolExecutor(_AT_ONCE, "tables") as threads:
-            groups = list(threads.map(ArrowFile.row_groups, files))
+        groups = map_shards(ArrowFile.row_groups, files)
         self._paths, self._names, self._may_unpack = [file.path for file in files], names, may_unpack
         self._copies = [file.cache_path(f".v{VERSION}.rows", names).name for file in files]
         self.counts = list(map(sum, groups))

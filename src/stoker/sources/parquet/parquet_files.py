@@ -24,6 +24,7 @@ from stoker.sources.parquet.images import ImageBytes, ParquetImages
 from stoker.sources.parquet.labels import labels_of
 from stoker.sources.parquet.rows import TableRows, chosen_columns
 from stoker.sources.records.cards import without_caches
+from stoker.sources.records.sources import map_shards
 from stoker.sources.records.splitting import divide, splits_of_matches
 from stoker.storage.files import files_in, is_there, printable, reading
 
@@ -90,7 +91,7 @@ class _Tables:
 
     def load(self, split: str) -> Columns | Recipe:
         """Choose the columns, and return the source of one split."""
-        options, headers, warnings = self._options, list(map(self._header, self._splits[split])), list[str]()
+        options, headers, warnings = self._options, map_shards(self._header, self._splits[split]), list[str]()
         if options.any_columns and (options.decoding is None or (options.image is None and not headers[0].images)):
             return Recipe(self._rows(split, headers))
         image = headers[0].image(options, warnings)

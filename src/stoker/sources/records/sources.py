@@ -33,12 +33,13 @@ from stoker.storage.fetched.streams import RemoteStreams
 from stoker.storage.remote.client import Url
 from stoker.storage.stamps import stamp_of
 
+S = TypeVar("S")
 T = TypeVar("T")
 _FRAMING_BYTES = 1 << 20  # what a record's headers may add to its size
 _INTERLEAVED, _AT_ONCE = 4, 8
 
 
-def map_shards(function: Callable[[Shard], T], shards: Sequence[Shard]) -> list[T]:
+def map_shards(function: Callable[[S], T], shards: Sequence[S]) -> list[T]:
     """Call a function on each shard, several at a time, and return the results in order."""
     threads = ThreadPoolExecutor(_AT_ONCE, "shards")
     try:

@@ -66,10 +66,10 @@ class LineIndex:
                 held.enter_context(FileLock(path.with_suffix(".lock")))
             with contextlib.suppress(OSError, ValueError, IndexError):
                 rows = np.fromfile(path, "<i8").reshape(-1, 3)
-                if rows[0].tolist() == [len(rows) - 1, shard.size, zlib.crc32(rows[1:])]:
+                if rows[0].tolist() == [len(rows) - 1, shard.size, zlib.crc32(rows[1:].ravel().data)]:
                     return rows[1:]
             spans = self._scan(shard).astype("<i8", copy=False)
-            _keep(path, shard, [np.array([len(spans), shard.size, zlib.crc32(spans)], "<i8"), spans])
+            _keep(path, shard, [np.array([len(spans), shard.size, zlib.crc32(spans.ravel().data)], "<i8"), spans])
         return spans
 
     def _scan(self, shard: Shard) -> Indices:

@@ -29,13 +29,14 @@ class RemoteStreams:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_fetcher": None}
 
-    def open(self, number: int) -> BinaryIO:
-        """Open one of the files. Raises `StorageError` if it has been replaced."""
+    def open(self, number: int, checks: bool = True) -> BinaryIO:
+        """Open one of the files. With `checks`, raises `StorageError` if it has been replaced, even if it is kept."""
         fetcher = self._fetcher = self._fetcher or Fetcher(self._chunks)
         url, session = self._urls[number], fetcher.session
         if session.cache is not None and url.size:
             session.cache.refresh()
-            session.count(len(read_exactly(url, 0, 1)))  # type: ignore[arg-type]
+            if checks:
+                session.count(len(read_exactly(url, 0, 1)))  # type: ignore[arg-type]
         return cast(
             BinaryIO, io.BufferedReader(RemoteFile(partial(self._read, fetcher, number), url.size, jumps=False))
         )
