@@ -25,7 +25,7 @@ import pyarrow.parquet as pq
 import zstandard
 
 BATCH = 256
-FILES = ["a.jsonl", "a.jsonl.gz", "a.jsonl.zst", "a.parquet", "one-group.parquet", "a.arrow", "ids.parquet"]
+FILES = ["a.jsonl", "a.jsonl.gz", "a.jsonl.zst", "a.parquet", "large.parquet", "a.arrow", "ids.parquet"]
 
 
 def write(folder, sources, size):
@@ -40,13 +40,18 @@ def write(folder, sources, size):
     (folder / "a.jsonl.gz").write_bytes(gzip.compress(lines, 1))
     (folder / "a.jsonl.zst").write_bytes(zstandard.compress(lines))
     pq.write_table(table, folder / "a.parquet", row_group_size=1000)
-    pq.write_table(table, folder / "one-group.parquet", row_group_size=len(table), write_batch_size=128)
     with pa.ipc.new_stream(folder / "a.arrow", table.schema) as writer:
         writer.write_table(table, 1000)
     ids = pa.ListArray.from_arrays(
         np.append(0, np.cumsum(lengths)), rng.integers(50_000, size=lengths.sum(), dtype="i4")
     )
     pq.write_table(pa.table({"id": table["id"], "ids": ids}), folder / "ids.parquet", row_group_size=1000)
+
+
+def write_large(folder):
+    """Writes five times the text as a single row group."""
+    table = pa.concat_tables([pq.read_table(folder / "a.parquet")] * 5)
+    pq.write_table(table, folder / "large.parquet", row_group_size=len(table), write_batch_size=128)
 
 
 def stoker(path, field, **options):
@@ -127,6 +132,8 @@ def main():
         (folder := options.folder or Path(scratch)).mkdir(exist_ok=True)
         if not (folder / FILES[-1]).exists():
             write(folder, options.texts, options.mb << 20)
+        if "large.parquet" in options.files and not (folder / "large.parquet").exists():
+            write_large(folder)
         print("file, reader: thousand documents a second; MB of memory gained")
         for name in options.files:
             counts = set()

@@ -115,8 +115,9 @@ def test_where_a_sample_could_be_several_things_a_message_names_the_argument(tmp
         assert len(stoker.open(first.parent)) == 5
     for location in (first.parent, tmp_path / "**/*.txt"):
         assert texts(quietly(location, sample_by="document")) == ["four\n", "one\ntwo\n\nthree\n"]
-    with pytest.warns(StokerWarning, match="carriage return"):
-        stoker.open(write(tmp_path / "mac.txt", b"one\rtwo\r"))
+    for text, unit in ((b"one\rtwo\r", "paragraph"), (b'{"a": 1}\r{"a": 2}\r', None)):
+        with pytest.warns(StokerWarning, match="carriage return"):
+            stoker.open(write(tmp_path / "mac.txt", text), sample_by=unit)
     for options in ({"sample_by": "page"}, {"sample_by": "line", "format": "jsonl"}):
         with pytest.raises(UsageError, match="sample_by"):
             stoker.open(first, **options)

@@ -91,18 +91,18 @@ def reading_of(split: str, splits: dict[str, list[Shard]], options: Options, tab
             classes = sidecars.tfds_classes(shards[0].path, label)
         if parser.kind == "json" and options.columns and options.label is None and not parser.image_field:
             parser = replace(parser, only=tuple(dict.fromkeys([*parser.choice.columns, *sorted(options.schema.names)])))
-    if shards[0].framing == "lines" and options.format is None and options.sample_by is None:
-        _warn_of_paragraphs(shards[0], records)
+    if shards[0].framing in ("lines", "jsonl"):
+        _warn_of_lines(shards[0], records, options)
     return Reading(shards, config, parser, classes, others)
 
 
-def _warn_of_paragraphs(shard: Shard, lines: list[bytes]) -> None:
-    """Warn if the first lines suggest that a line is not a whole document."""
-    texts = [line.decode(shard.encoding or "utf-8", "replace").strip() for line in lines]
-    if "\n\n" in "\n".join(texts).strip():
+def _warn_of_lines(shard: Shard, lines: list[bytes], options: Options) -> None:
+    """Warn if the first lines of text suggest that a line is not what the user takes for a sample."""
+    text = "\n".join(line.decode(shard.encoding or "utf-8", "replace").strip() for line in lines).strip()
+    if len(lines) == 1 and "\r" in text and options.sample_by != "document":
+        warn(f"{shard.name} ends its lines with a carriage return alone, and so is one line. Save it with newlines.")
+    elif "\n\n" in text and options.format is None and options.sample_by is None:
         warn(f"{shard.name} has blank lines between others, and each line is taken for a sample. {SAMPLE_BY_ADVICE}")
-    elif len(texts) == 1 and "\r" in texts[0]:
-        warn(f"{shard.name} ends its lines with a carriage return alone, and is one line. Save it with newlines.")
 
 
 def _config_and_records(shards: list[Shard], options: Options) -> tuple[ReaderConfig, list[Any]]:
