@@ -159,6 +159,8 @@ def test_files_whose_columns_differ(tmp_path):
     assert list(quietly(tmp_path)) == [{"n": 1, "note": None}, {"n": 2**40, "note": "a"}]
     with pytest.raises(DataError, match=r"do not fit.*columns="):
         stoker.open([second, table(tmp_path / "2.parquet", n=["x"], note=["a"])])
+    with pytest.raises(DataError, match="no columns"):
+        stoker.open(write(tmp_path / "none.arrow", pa.table({})))
     narrow = table(tmp_path / "3.parquet", n=[3])
     with pytest.raises(DataError, match=r"3.parquet has no column named 'note'.*columns="):
         stoker.open([first, narrow])

@@ -219,6 +219,8 @@ def _lists_of_numbers(column: Any) -> Any:
 
 def chosen_columns(header: Header, kept: list[str], labels: list[str], declared: Schema) -> list[str]:
     """Return the columns that become fields: those of `columns=`, or else all but the labels."""
+    if not header.file.schema.names:
+        raise DataError(f"{header.file.name} has no columns. Fetch or write it again.")
     names = list(dict.fromkeys(kept)) or [name for name in header.names if name not in labels]
     if labels and "label" in names:
         raise UsageError(
