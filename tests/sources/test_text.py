@@ -154,11 +154,11 @@ def test_splits_of_text(tmp_path, unit, names):
 def test_a_bad_line_is_named_and_can_be_skipped(tmp_path, ending, indexed):
     path = write(tmp_path / f"a.jsonl{ending}", b'{"n": 0}\n\n{"n": 1\n{"n": "\xff"}\n{"n": 3}')
     data = quietly(path, indexed=indexed)
-    with pytest.raises(SampleError, match=rf"{path.name}, at byte 10 \(line 3\): it is not JSON"):
+    with pytest.raises(SampleError, match=rf"line 3, .*{path.name}, at byte 10: it is not JSON"):
         list(data)
     with stoker.Loader(data, on_error="skip", pad=False) as loader:
         assert list(loader) == [{"n": 0}, {"n": 3}]
-        assert "(line 4): it is not UTF-8" in loader.explain()
+        assert "at byte 18: it is not UTF-8" in loader.explain()
 
 
 @pytest.mark.parametrize("ending", [".gz", ".zst"])
@@ -175,7 +175,7 @@ def test_joined_frames_are_read_and_a_cut_file_is_an_error(tmp_path, ending):
 
 def test_a_line_past_the_limit_is_named(tmp_path):
     path = write(tmp_path / "a.txt", b"short\n" + b"x" * 500 + b"\n")
-    with pytest.raises(DataError, match=r"\(line 2\).*max_record_bytes"):
+    with pytest.raises(DataError, match=r"line 2, .*max_record_bytes"):
         stoker.open(path, max_record_bytes=100)
 
 
@@ -250,7 +250,7 @@ def test_inspect_and_index(tmp_path, command):
     write(tmp_path / "set/test.jsonl.zst", rows(5, 7))
     train = json.loads(command("inspect", "set", "--json"))["splits"]["train"]
     assert (train["samples"], train["fields"]) == (3, {"text": {"str": 2}, "n": {"int": 2}})
-    assert [each["sample"][-8:] for each in train["unreadable"]] == ["(line 2)"]
+    assert [each["sample"][:7] for each in train["unreadable"]] == ["line 2,"]
     assert command("index", "set") == "train: 3 samples indexed, in 1 file.\ntest: 2 samples indexed, in 1 file.\n"
     assert len(cached("*.v1")) == 2
     write(tmp_path / "a.txt", b"one\ntwo\n\nthree\n")

@@ -77,7 +77,7 @@ class Cursor:
 
 def record_name(file: str, number: int, start: int, line: int = 0) -> str:
     """Name a record, for a message. In text it has a `line`, which counts from 1."""
-    return f"record {number} of {file}, at byte {start}" + (f" (line {line})" if line else "")
+    return f"line {line}, " * bool(line) + f"record {number} of {file}, at byte {start}"
 
 
 def _crc(data: bytes) -> int:

@@ -16,7 +16,7 @@ from stoker.errors import warn
 _MUCH_LONGER = 2  # in bufferfuls
 _SHORTEST_RUN = 16  # two shorter runs in a row can be chance
 _LABEL_FIELDS = "label", "labels", "target", "class", "cls", "y"
-_PLACE_IN_FILE = re.compile(r"^\w+ [\d,]+ of |, at byte [\d,]+( \(line \d+\))?$")  # around the file in a record's name
+_PLACE_IN_FILE = re.compile(r"^(line \d+, )?\w+ [\d,]+ of |, at byte [\d,]+$")  # around the file in a record's name
 
 
 def check_blocks(recipe: Recipe, block: int) -> None:
