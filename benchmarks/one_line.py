@@ -32,12 +32,18 @@ DATA = {
     "simclr": ("simclr", 500),
     "albumentations": ("albumentations", 2000),
     "decode-image": ("decode_image", 2000),
+    "voc": ("voc", 400),
+    "coco": ("coco", 400),
+    "albumentations-masks": ("albumentations_masks", 500),
+    "cifar-subclass": ("cifar_subclass", 10_000),
+    "array-images": ("array_images", 10_000),
     "text": ("text", 20_000),
     "rows": ("rows", 100_000),
     "array-rows": ("array_rows", 100_000),
     "short-job": ("csv", 250),
 }
-ROWS, WITHOUT_PHOTOS = list(DATA), ["text", "rows", "array-rows"]
+TINY = ["text", "rows", "array-rows"]
+ROWS, WITHOUT_PHOTOS = list(DATA), ["cifar-subclass", "array-images", *TINY]
 OFFLINE = {"NO_ALBUMENTATIONS_UPDATE": "1", "HF_HUB_OFFLINE": "1"}
 
 
@@ -95,11 +101,11 @@ def run_epochs(row, options, scratch):
     if row == "csv-no-workers":
         best = with_workers(0)
         settings = [best]
-    elif row in WITHOUT_PHOTOS:  # no setting of ours may lose here
+    elif row in TINY:  # no setting of ours may lose here
         best = best_of_torch(arguments, options.workers or [0, cores, 2 * cores])
         settings = [with_workers(0), with_workers(cores), {}]
     else:
-        trial = make(options.photos, min(count, 128 * cores), scratch)
+        trial = make(options.photos, min(count, 4 * arguments["batch_size"] * cores), scratch)
         best = best_of_torch(trial, options.workers or [cores, 2 * cores])
         settings = [best, {}]
     entries = [("torch", best), *(("stoker", setting) for setting in settings)]

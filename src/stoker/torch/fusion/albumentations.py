@@ -1,7 +1,7 @@
 """Albumentations' transforms on OpenCV's arrays.
 
-An array is never deferred, since C reads its memory without asking. So the whole file is decoded, and what is
-saved is mostly copying. None of this needs the kernels, whose loading would take long to pay here.
+The library moves the image and its targets itself, and what is saved here is mostly copying. None of this needs the
+kernels. `readers/albumentations.py` has the crop that spares decoding.
 """
 
 import functools
@@ -14,7 +14,7 @@ import numpy as np
 from stoker.torch.fusion import fetch
 from stoker.torch.fusion.checks import Check
 from stoker.torch.fusion.lookup import RAMP
-from stoker.torch.fusion.substitutes import substitute
+from stoker.torch.fusion.substitutes import is_unpatched, substitute
 
 _normalising_check, _reversing_check = Check("Normalize of Albumentations"), Check("reversal of channels")
 
@@ -25,6 +25,9 @@ def _is_rgb(image: Any) -> bool:
 
 @substitute("albumentations.core.transforms_interface", "BasicTransform.__call__")
 def _transform(original: Callable[..., Any]) -> Callable[..., Any]:
+    if not is_unpatched(original):
+        return original
+
     @functools.wraps(original)
     def call(self: Any, /, *arguments: Any, **targets: Any) -> Any:
         if (current := fetch.current()) is None:

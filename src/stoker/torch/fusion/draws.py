@@ -48,7 +48,8 @@ class Draws:
         self._real.uniform_(low, high)
         return self._values[0][0]
 
-    def _below(self, end: int) -> int:
+    def below(self, end: int) -> int:
+        """Return `torch.randint(0, end, ())`."""
         self._whole.random_(0, end)
         return self._values[1][0]
 
@@ -78,7 +79,7 @@ class Draws:
                 sides = math.sqrt(area / ratio), math.sqrt(area * ratio)
             rows, columns = round(sides[0]), round(sides[1])
             if 0 < rows <= height and 0 < columns <= width:
-                return Box(self._below(height - rows + 1), self._below(width - columns + 1), rows, columns)
+                return Box(self.below(height - rows + 1), self.below(width - columns + 1), rows, columns)
         rows = round(width / min(step.ratio)) if width / height < min(step.ratio) else height
         columns = round(height * max(step.ratio)) if width / height > max(step.ratio) else width
         return Box((height - rows) // 2, (width - columns) // 2, rows, columns)

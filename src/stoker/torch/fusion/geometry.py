@@ -22,7 +22,7 @@ _CROP, _FLIP = "RandomResizedCrop", "RandomHorizontalFlip"
 _TO_BYTES, _KEEPING_BYTES = {"ToImage", "PILToTensor"}, {"ToImage", "ToDtype"}
 _FILTERS, _LEFT_RIGHT = {"bilinear": 2, "bicubic": 3}, 0  # Pillow's numbers
 _METHODS = "forward", "get_params", "make_params", "transform"
-_FUNCTIONS = "resized_crop", "crop", "resize", "hflip", "horizontal_flip"
+_FUNCTIONS = "resized_crop", "crop", "resize", "pad", "hflip", "horizontal_flip", "vflip", "vertical_flip"
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -34,15 +34,16 @@ def _same(first: Any, second: Any) -> bool:
 _checks = {name: Check(name, _same) for name in (_CROP, _FLIP)}
 
 
-def _is_v2(step: Any) -> bool:
+def is_v2(step: Any) -> bool:
+    """Whether one of torchvision's transforms is v2's."""
     return ".v2." in type(step).__module__
 
 
 def _functional(step: Any) -> Any:
-    return sys.modules[f"torchvision.transforms{'.v2' * _is_v2(step)}.functional"]
+    return sys.modules[f"torchvision.transforms{'.v2' * is_v2(step)}.functional"]
 
 
-def _is_known(step: Any, name: str, owner: FusedFetch) -> bool:
+def is_known(step: Any, name: str, owner: FusedFetch) -> bool:
     """Whether it is torchvision's step of this name, and the script has replaced nothing that it calls."""
     if not is_stock_transform(step, {name}) or not vars(step).keys().isdisjoint(_METHODS):
         return False
@@ -51,13 +52,17 @@ def _is_known(step: Any, name: str, owner: FusedFetch) -> bool:
             vars(_functional(step)).get(each) for each in _FUNCTIONS
         ]
         owner.cache[kind] = all(map(is_unpatched, filter(None, parts)))
-    return bool(owner.cache[kind]) and Draws.of(owner) is not None and not _checks[name].has_failed
+    return bool(owner.cache[kind])
+
+
+def _is_fusable(step: Any, name: str, owner: FusedFetch) -> bool:
+    return is_known(step, name, owner) and Draws.of(owner) is not None and not _checks[name].has_failed
 
 
 def _filter(step: Any) -> int | None:
     """Return Pillow's filter for a crop, or None if the library must see to its settings."""
     mode, size = step.interpolation, step.size
-    name = mode if type(mode) is str and _is_v2(step) else getattr(mode, "value", None)  # v2 takes names
+    name = mode if type(mode) is str and is_v2(step) else getattr(mode, "value", None)  # v2 takes names
     is_size = type(size) in (tuple, list) and len(size) == 2 and type(size[0]) is type(size[1]) is int
     return _FILTERS.get(name) if is_size and step.antialias is not False else None  # type: ignore[arg-type]
 
@@ -76,14 +81,14 @@ def count_geometric(steps: Sequence[Any], start: int, value: Any, owner: FusedFe
     """Return how many steps from `start` on are a flip, or a crop with the conversions to bytes before it."""
     end, is_undecoded = start, type(value) is Undecoded
     if type(steps[start]).__name__ == _FLIP:
-        return int(_can_flip(value) and _is_known(steps[start], _FLIP, owner) and type(steps[start].p) is float)
+        return int(_can_flip(value) and _is_fusable(steps[start], _FLIP, owner) and type(steps[start].p) is float)
     if not (is_undecoded or is_image(value)):
         return 0
     if is_undecoded or (is_stock_transform(steps[start], _TO_BYTES) and value.mode in CHANNELS):
         end += not is_undecoded
         while end < len(steps) and _keeps_bytes(steps[end]):
             end += 1
-    return end + 1 - start if end < len(steps) and _is_known(steps[end], _CROP, owner) and _filter(steps[end]) else 0
+    return end + 1 - start if end < len(steps) and _is_fusable(steps[end], _CROP, owner) and _filter(steps[end]) else 0
 
 
 def run_geometric(steps: Sequence[Any], image: Any, owner: FusedFetch) -> Any:
@@ -103,18 +108,14 @@ def run_geometric(steps: Sequence[Any], image: Any, owner: FusedFetch) -> Any:
         part = image.crop((box.left, box.top, box.left + box.width, box.top + box.height))
         return part.resize(steps[0].size[::-1], _filter(steps[0]))
 
-    return checked(_checks[name], fast, lambda: as_written(steps, _whole(image)))
-
-
-def _whole(image: Any) -> Any:
-    return image.tensor() if type(image) is Undecoded else image
+    return checked(_checks[name], fast, lambda: as_written(steps, tensors.decoded(image)))
 
 
 def _crop_as_tensor(steps: Sequence[Any], image: Any, box: Box, owner: FusedFetch) -> Any:
     *converting, crop = steps
     # A crop that needs no resizing is a view of the whole image, and one at a narrow image's centre may be empty.
     if box[2:] != tuple(crop.size) and min(box[2:]) > 0:
-        if type(image) is Undecoded and _is_v2(crop) and crop.antialias and not converting:
+        if type(image) is Undecoded and is_v2(crop) and crop.antialias and not converting:
             mode = getattr(crop.interpolation, "value", crop.interpolation)
             if (resized := tensors.resized_crop(image, box, crop.size, mode, owner)) is not None:
                 return resized if image.kind is torch.Tensor else resized.as_subclass(image.kind)
@@ -122,7 +123,7 @@ def _crop_as_tensor(steps: Sequence[Any], image: Any, box: Box, owner: FusedFetc
         left, right = max(box.left - 1, 0), min(box.left + box.width + 1, image.width)
         image = image.crop((left, box.top, right, box.top + box.height))
         box = box._replace(top=0, left=box.left - left)
-    tensor = as_written(converting, _whole(image))
-    if _is_v2(crop):
+    tensor = as_written(converting, tensors.decoded(image))
+    if is_v2(crop):
         return crop.transform(tensor, box._asdict())
     return _functional(crop).resized_crop(tensor, *box, crop.size, crop.interpolation, antialias=crop.antialias)

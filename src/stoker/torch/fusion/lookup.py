@@ -81,6 +81,14 @@ def as_written(steps: Sequence[Any], value: Any) -> Any:
     return value
 
 
+def ramp_like(image: Any) -> Any:
+    """Return an image of the same kind with every value of every channel."""
+    if not is_image(image):
+        return torch.tensor(RAMP).as_subclass(type(image))
+    pixels = RAMP[: CHANNELS[image.mode]].transpose(1, 2, 0)
+    return sys.modules["PIL.Image"].frombytes(image.mode, (16, 16), pixels.tobytes())
+
+
 class _Table:
     """What some steps make of each value of each channel. Raises ValueError if that is no float32 image.
 
@@ -89,11 +97,7 @@ class _Table:
 
     def __init__(self, steps: Sequence[Any], like: Any) -> None:
         channels = CHANNELS[like.mode] if is_image(like) else 3
-        if is_image(like):
-            ramp = sys.modules["PIL.Image"].frombytes(like.mode, (16, 16), RAMP[:channels].transpose(1, 2, 0).tobytes())
-        else:
-            ramp = torch.tensor(RAMP).as_subclass(type(like))
-        result = as_written(steps, ramp)
+        result = as_written(steps, ramp_like(like))
         if not isinstance(result, torch.Tensor) or result.shape != (channels, 16, 16):
             raise ValueError("the steps give something else")
         self._copies = is_image(like) and result.dtype == torch.uint8 and np.array_equal(result, RAMP[:channels])
@@ -101,6 +105,7 @@ class _Table:
             raise ValueError("the steps give other values")
         self._kind, self._is_interleaved = type(result), result.stride()[1:] != (16, 1) or result.stride(0) == 1
         self._values = result.numpy().reshape(channels, _LEVELS).copy()
+        self._starts = np.arange(channels).reshape(-1, 1, 1) * _LEVELS  # of each channel's values
 
     def apply_to_tensor(self, image: torch.Tensor, owner: FusedFetch) -> torch.Tensor:
         """The tensor that the steps would give. Its dimensions lie in memory in the same order as the image's."""
@@ -128,6 +133,14 @@ class _Table:
                 values.take(pixels[..., channel], out=planes[channel], mode="clip")
         return self._tensor(planes)
 
+    def apply_to_small(self, planes: Pixels, owner: FusedFetch) -> torch.Tensor:
+        """Do as `apply` does for any view of C x H x W bytes, in as few calls as can be."""
+        if self._copies or self._is_interleaved:
+            return self.apply(planes.transpose(1, 2, 0), owner)
+        places = planes.astype(np.intp)
+        places += self._starts
+        return self._tensor(self._values.take(places, None, owner.empty(planes.shape, is_sample=True), "wrap"))
+
     def _tensor(self, planes: Any) -> torch.Tensor:
         tensor = torch.from_numpy(planes)
         return tensor if self._kind is torch.Tensor else tensor.as_subclass(self._kind)
@@ -147,16 +160,21 @@ def same_tensors(first: Any, second: Any) -> bool:
     return same_form and first.numpy().tobytes() == second.numpy().tobytes()
 
 
-def look_up(steps: Sequence[Any], image: Any, owner: FusedFetch) -> Any:
-    """The result of steps that `count_pointwise` has counted."""
+def table_for(steps: Sequence[Any], image: Any, owner: FusedFetch) -> _Table | None:
+    """Return the table of steps that `count_pointwise` has counted, or None if they must run as written."""
     key = image.mode if is_image(image) else type(image), torch.get_default_dtype(), *map(_settings, steps)
-    fallbacks = owner.fallbacks
     if key not in owner.cache:
         try:
             owner.cache[key] = _Table(steps, image)
         except Exception:  # if the steps themselves have raised, they will do so again
             owner.cache[key] = None
-    table, kinds = owner.cache[key], tuple(map(type, steps))
+    table: _Table | None = owner.cache[key]
+    return table
+
+
+def look_up(steps: Sequence[Any], image: Any, owner: FusedFetch) -> Any:
+    """The result of steps that `count_pointwise` has counted."""
+    fallbacks, kinds, table = owner.fallbacks, tuple(map(type, steps)), table_for(steps, image, owner)
     check = _checks.get(kinds)
     if check is None:
         check = _checks[kinds] = Check(" and ".join(kind.__name__ for kind in kinds), same_tensors)

@@ -1,8 +1,9 @@
 """Make a window's pixels with the kernels, byte for byte as Pillow would. Only this module needs Numba."""
 
+import functools
 import io
 from collections.abc import Callable
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -39,22 +40,27 @@ class Jpeg:
 
     _is_read_again: ClassVar[bool] = False  # as the last file was. Several views then share one decoding.
 
-    def __init__(self, data: bytes, opened: Image.Image, file: JpegFile) -> None:
-        self._data, self._file = data, file
-        self._kind, self._as_opened = type(opened), vars(opened).copy()
+    def __init__(self, file: JpegFile, by_pillow: Callable[[], Image.Image]) -> None:
+        self._file, self.by_pillow = file, by_pillow
         self._whole: Pixels | None = None
         self._reads = 0
 
     @classmethod
     def open(cls, data: bytes, opened: Image.Image) -> "Jpeg | None":
-        """Return the source for a file that Pillow has opened, or None unless it is ordinary and sound.
+        """Do as `of` does, for a file that Pillow has opened."""
+        jpeg = cls.of(data, opened.mode, functools.partial(_loaded, type(opened), vars(opened).copy(), data))
+        return jpeg if jpeg and (jpeg._file.width, jpeg._file.height) == opened.size else None
 
-        Any error must come now, where the user's code expects it.
+    @classmethod
+    def of(cls, data: bytes, mode: str, by_pillow: Callable[[], Image.Image]) -> "Jpeg | None":
+        """Return the source for a file, or None unless it is ordinary and sound.
+
+        Any error must come now, where the user's code expects it. `by_pillow` has the user's library decode the file.
         """
-        file = JpegFile(data, _DECODINGS[opened.mode])
-        if (file.width, file.height) != opened.size:
+        file = JpegFile(data, _DECODINGS[mode])
+        if not file.height:
             return None
-        jpeg = cls(data, opened, file)
+        jpeg = cls(file, by_pillow)
         # In a file that our decoder takes, only the tables can be fatal, and decoding one pixel reads them all.
         if file.part((0, 0, 1, 1)) is None:
             jpeg._whole = file.by_library()
@@ -84,13 +90,14 @@ class Jpeg:
         pixels = self._file.by_library() if pixels is None else pixels
         return np.atleast_3d(np.array(self.by_pillow())) if pixels is None else pixels  # which passes over damaged bits
 
-    def by_pillow(self) -> Image.Image:
-        # Opening it again would repeat Pillow's warnings and limits, outside whatever the user's code set for them.
-        image = object.__new__(self._kind)
-        vars(image).update(self._as_opened, fp=io.BytesIO(self._data), tile=list(self._as_opened["tile"]))
-        with fetch.paused():
-            image.load()
-        return image
+
+def _loaded(kind: type[Image.Image], as_opened: dict[str, Any], data: bytes) -> Image.Image:
+    # Opening it again would repeat Pillow's warnings and limits, outside whatever the user's code set for them.
+    image = object.__new__(kind)
+    vars(image).update(as_opened, fp=io.BytesIO(data), tile=list(as_opened["tile"]))
+    with fetch.paused():
+        image.load()
+    return image
 
 
 def _seek_index() -> tuple[SeekIndex | None, bool]:

@@ -21,7 +21,7 @@ class _Substitute(NamedTuple):
 _substitutes: list[_Substitute] = []
 _installed: list[tuple[Any, str, Any, Any]] = []  # the owner, the attribute's name, the original and its replacement
 _fetching = 0
-_OWNERS = "PIL.", "torchvision.", "stoker."
+_OWNERS = "PIL.", "torchvision.", "albumentations.", "stoker."
 _lock = fork_safe(threading.RLock())
 
 
@@ -46,7 +46,7 @@ def substitute(module: str, name: str) -> Callable[[Maker], Maker]:
 
 
 def is_unpatched(function: Any) -> bool:
-    """Whether it is a function of Pillow's, of torchvision's or of ours, and none that the script has put there."""
+    """Whether it is a function of a library's that we fuse, or of ours, and none that the script has put there."""
     return bool(getattr(function, "__globals__", {}).get("__name__", "").startswith(_OWNERS))
 
 

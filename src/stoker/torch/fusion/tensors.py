@@ -65,12 +65,22 @@ class Undecoded:
         return sys.modules["PIL.Image"].Image()._new(DeferredCore(self.window, owner))
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not hasattr(torch.Tensor, name):  # what prints a traceback's variables probes them
-            raise AttributeError(name)
-        raise UsageError(
-            "Stoker put off decoding this image because it was on its way to a Compose, but the dataset's transform "
-            "was replaced meanwhile. Replace it between epochs, or set STOKER_FUSE=off."
-        )
+        refuse_attribute(name, torch.Tensor)
+
+
+def refuse_attribute(name: str, kind: type) -> NoReturn:
+    """Raise the error for code that has got an undecoded image in place of one of this type."""
+    if name.startswith("_") or not hasattr(kind, name):  # what prints a traceback's variables probes them
+        raise AttributeError(name)
+    raise UsageError(
+        "Stoker put off decoding this image because it was on its way to a Compose, but the dataset's transform "
+        "was replaced meanwhile. Replace it between epochs, or set STOKER_FUSE=off."
+    )
+
+
+def decoded(value: Any) -> Any:
+    """Return the tensor of an undecoded image, and any other value as it is."""
+    return value.tensor() if type(value) is Undecoded else value
 
 
 def _load_kernel() -> None:

@@ -13,16 +13,17 @@ from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 from stoker.torch.fusion.readers.scope import UNKNOWN, Scope, Unproven
-from stoker.torch.fusion.readers.sites import Site, reads, site_of
+from stoker.torch.fusion.readers.sites import Site, jumps, reads, site_of
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _CATCHING = ast.Try, ast.TryStar, ast.With, ast.AsyncWith
 _LOOPS = ast.For, ast.AsyncFor, ast.While
-_IN_ORDER = ast.Call, ast.Tuple, ast.List, ast.Yield  # they evaluate all of their parts, from left to right
+# These evaluate all of their parts, from left to right.
+_IN_ORDER = ast.Call, ast.Tuple, ast.List, ast.Yield, ast.Subscript, ast.Attribute, ast.BinOp
 
 
 def only_consumer(function: Any, caller: FrameType, passes_on: Callable[[Any], bool]) -> Any:
-    """Return the callable whose one argument will be the result of the call of `function` that `caller` is making.
+    """Return the callable that will get, as an argument, the result of the call of `function` that `caller` makes.
 
     The result is followed through the callables that `passes_on` accepts. Returns None unless it is proved that no
     other code gets the result.
@@ -56,11 +57,16 @@ def _follow(site: Site, scope: Scope, passes_on: Callable[[Any], bool]) -> Any:
     node: ast.AST = site.call
     while True:
         match parent := site.parents[node]:
-            case ast.Call(args=[argument], keywords=[]) if argument is node:
+            case ast.keyword(arg=str()):
+                node = parent
+            case ast.Call() if parent.func is not node:
                 if (callee := scope.value(parent.func)) is UNKNOWN or callee is None:
                     raise Unproven
                 if not passes_on(callee):
                     return callee
+                for other in (*parent.args, *parent.keywords):
+                    if other is not node:
+                        scope.value(other)
                 node = parent
             case ast.Assign(targets=[ast.Name(id=name)]):
                 node = _only_read(site, scope, parent, name)
@@ -100,17 +106,20 @@ def _only_read(site: Site, scope: Scope, assignment: ast.Assign, name: str) -> a
     waiting = list(_following(site, assignment))
     while waiting:
         statement = waiting.pop(0)
-        _check_handlers(site, assignment, statement, name)
+        if _may_catch_and_read(site, assignment, statement, name):
+            break
         if isinstance(statement, ast.If):
             branches = statement.body, statement.orelse
-            taken, other = branches if scope.is_true(statement.test) else branches[::-1]
+            taken, other = branches if _is_true(scope, statement.test, name, settled) else branches[::-1]
             waiting[:0] = taken
             settled.update(*(reads(each, name) for each in other))
+        elif isinstance(statement, ast.Assert) and _is_true(scope, statement.test, name, settled):
+            continue
         elif not isinstance(statement, ast.Assign | ast.Return | ast.Expr) or statement.value is None:
             break
         elif reads(statement, name):
             read = _first_read(scope, statement.value, name, settled)
-            if _is_dead_after(site, assignment, statement, name, settled | {read}):
+            if _is_dead_after(site, assignment, [statement, *waiting], name, settled | {read}):
                 return read
             break
         elif isinstance(statement, ast.Assign):
@@ -122,6 +131,15 @@ def _only_read(site: Site, scope: Scope, assignment: ast.Assign, name: str) -> a
         else:
             break
     raise Unproven
+
+
+def _is_true(scope: Scope, test: ast.expr, name: str, settled: set[ast.Name]) -> bool:
+    """Do as `Scope.is_true` does, but also for a check that the result is there. Its read is then settled."""
+    match test:
+        case ast.Compare(ast.Name(id=tested), [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]) if tested == name:
+            settled |= reads(test, name)
+            return isinstance(op, ast.IsNot)
+    return scope.is_true(test)
 
 
 def _binds(target: ast.expr, name: str) -> bool:
@@ -141,7 +159,8 @@ def _first_read(scope: Scope, node: ast.AST, name: str, settled: set[ast.Name]) 
     if isinstance(node, ast.Dict) and all(isinstance(key, ast.Constant) for key in node.keys):
         parts: list[Any] = node.values
     else:
-        parts = list(ast.iter_child_nodes(node)) if isinstance(node, _IN_ORDER) else []
+        children = ast.iter_child_nodes(node) if isinstance(node, (*_IN_ORDER, ast.keyword)) else []
+        parts = [each for each in children if isinstance(each, ast.expr | ast.keyword)]
     for part in parts:
         if reads(part, name):
             return _first_read(scope, part, name, settled)
@@ -149,24 +168,28 @@ def _first_read(scope: Scope, node: ast.AST, name: str, settled: set[ast.Name]) 
     raise Unproven
 
 
-def _check_handlers(site: Site, assignment: ast.Assign, statement: ast.stmt, name: str) -> None:
-    """Raise Unproven if the frame could catch an error of the statement's, and then read the variable."""
+def _may_catch_and_read(site: Site, assignment: ast.Assign, statement: ast.stmt, name: str) -> bool:
+    """Whether the frame could catch an error of the statement's, and then read the variable."""
     *blocks, function = site.around(statement)
     for block in blocks:
         if isinstance(block, _CATCHING):
             if assignment not in block.body:
-                raise Unproven
+                return True
             later = block.body[block.body.index(assignment) + 1 :]
             if reads(function, name).difference(*(reads(each, name) for each in later)):
-                raise Unproven
+                return True
+    return False
 
 
-def _is_dead_after(site: Site, assignment: ast.Assign, statement: ast.stmt, name: str, known: set[ast.Name]) -> bool:
-    """Whether nothing reads the value once the statement has run, apart from the `known` reads."""
-    if not reads(statement, name) <= known:
-        return False
-    if isinstance(statement, ast.Return) or any(_binds(each, name) for each in getattr(statement, "targets", ())):
-        return True
+def _is_dead_after(site: Site, assignment: ast.Assign, ahead: list[ast.stmt], name: str, known: set[ast.Name]) -> bool:
+    """Whether nothing reads the value from the first of these statements on, apart from the `known` reads."""
+    for statement in ahead:
+        if not reads(statement, name) <= known:
+            return False
+        if jumps(statement) or _may_catch_and_read(site, assignment, statement, name):
+            break
+        if isinstance(statement, ast.Return) or any(_binds(each, name) for each in getattr(statement, "targets", ())):
+            return True
     *blocks, function = site.around(assignment)
     # The next turn of a loop must not come to the read without the assignment.
     may_repeat = any(isinstance(each, _LOOPS) for each in blocks) and not isinstance(blocks[0], _LOOPS)

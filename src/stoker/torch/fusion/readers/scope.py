@@ -1,11 +1,13 @@
 """Work out what a frame's expressions will give, without running any code."""
 
 import ast
+import sys
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 UNKNOWN = object()  # the value of an expression that only looks data up or computes with it
 _LIBRARIES = frozenset(["builtins", "ntpath", "numpy", "pandas", "pathlib", "posixpath", "torch"])
+_READERS = "PIL.Image", "torchvision.io.", "torchvision.tv_tensors."  # whose functions make a sample's targets
 _COMPUTING = ast.Subscript, ast.Slice, ast.BinOp, ast.BoolOp, ast.UnaryOp, ast.Compare, ast.IfExp
 _BUILDING = ast.Tuple, ast.List, ast.Dict, ast.JoinedStr, ast.FormattedValue
 _SCALARS = type(None), bool, int, str
@@ -26,6 +28,14 @@ def _is_librarys(value: Any) -> bool:
     """Whether the class, function or instance belongs to a library for data, which knows nothing of the dataset."""
     owner = value if issubclass(type(value), type | FunctionType | BuiltinFunctionType) else type(value)
     return type(value) is not MethodType and str(owner.__module__).partition(".")[0] in _LIBRARIES
+
+
+def _reads_targets(callee: Any) -> bool:
+    """Whether it is a function or a class of a library's that reads a mask or wraps a target."""
+    if not issubclass(type(callee), type | FunctionType | BuiltinFunctionType):
+        return False
+    is_opencvs = vars(sys.modules["cv2"]).get(callee.__name__) is callee if "cv2" in sys.modules else False
+    return is_opencvs or str(callee.__module__).startswith(_READERS)  # OpenCV's functions name no module
 
 
 def _attribute(owner: Any, name: str) -> Any:
@@ -79,11 +89,14 @@ class Scope:
             raise Unproven
         if isinstance(node, ast.Attribute):
             return _attribute(self.value(node.value), node.attr)
+        if isinstance(node, ast.keyword):
+            return self.value(node.value)
         if isinstance(node, ast.Constant):
             return node.value
         if isinstance(node, ast.Call):
             callee, operands = self.value(node.func), [*node.args, *(each.value for each in node.keywords)]
-            if not (isinstance(node.func, ast.Attribute) if callee is UNKNOWN else _is_librarys(callee)):
+            is_method = callee is UNKNOWN and isinstance(node.func, ast.Attribute)
+            if not (is_method or (callee is not UNKNOWN and (_is_librarys(callee) or _reads_targets(callee)))):
                 raise Unproven
         elif isinstance(node, _COMPUTING + _BUILDING):
             operands = [each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
@@ -108,7 +121,7 @@ class Scope:
                     return bool(left == right) == isinstance(op, ast.Eq)
                 raise Unproven
         value = self.value(test)
-        if type(value) in _SCALARS:
+        if type(value) in _SCALARS or type(value).__module__ == "albumentations.core.composition":  # it has a length
             return bool(value)
         if value is UNKNOWN or not (_of_class(type(value), "__bool__") is _of_class(type(value), "__len__") is UNKNOWN):
             raise Unproven

@@ -63,3 +63,9 @@ def reads(node: ast.AST, name: str) -> frozenset[ast.Name]:
     updated = {each.target for each in ast.walk(node) if isinstance(each, ast.AugAssign)}
     names = (each for each in ast.walk(node) if isinstance(each, ast.Name) and each.id == name)
     return frozenset(each for each in names if not isinstance(each.ctx, ast.Store) or each in updated)
+
+
+@functools.lru_cache(maxsize=1024)
+def jumps(statement: ast.stmt) -> bool:
+    """Whether the statement holds a `break` or a `continue`."""
+    return any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(statement))

@@ -21,7 +21,7 @@ from stoker.torch.fusion.deferred import Window
 from stoker.torch.fusion.readers import flow
 from stoker.torch.fusion.readers.segments import plain_header
 from stoker.torch.fusion.substitutes import is_unpatched, substitute
-from stoker.torch.fusion.tensors import Undecoded, same_layouts
+from stoker.torch.fusion.tensors import Undecoded, decoded, same_layouts
 
 _UNCHANGED, _RGB = 0, 3  # the values of `ImageReadMode`
 _reading_check = Check("decoding for torchvision's readers", same_layouts)
@@ -90,8 +90,8 @@ def _new_image(original: Any) -> Any:
 
     @functools.wraps(create)
     def new(cls: type, *arguments: Any, **named: Any) -> Any:
-        if arguments and type(arguments[0]) is Undecoded:
+        if len(arguments) == 1 and not named and type(arguments[0]) is Undecoded:
             return replace(arguments[0], kind=cls)
-        return create(cls, *arguments, **named)
+        return create(cls, *map(decoded, arguments), **{name: decoded(each) for name, each in named.items()})
 
     return staticmethod(new)
