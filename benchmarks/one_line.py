@@ -4,10 +4,11 @@ python benchmarks/one_line.py --photos CLASS_FOLDERS [ROW ...]
 
 Only the import differs. Each row has a process of its own, in which the loaders take turns at whole epochs. torch's
 setting is the fastest in a trial, unless --workers gives it. CPU time includes the workers'. In the short job, every
-figure comes from a fresh process, and includes all imports after torchvision's.
+figure comes from a fresh process, and includes all imports after torchvision's, and the end of the workers.
 """
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -19,6 +20,7 @@ import time
 from measure import family
 from workers import loader_class, shown
 
+import stoker
 from stoker.host.cores import available_cores
 
 # For each row: its function in usual_datasets.py, and the samples of an epoch.
@@ -56,11 +58,10 @@ def cpu_seconds():
     return time.process_time() + sum(os.times()[2:4]) + sum(sum(each.cpu_times()[:4]) for each in family()[1:])
 
 
-def timed(loader, epochs=1):
+def timed(loader):
     cpu, began = cpu_seconds(), time.perf_counter()
-    for _ in range(epochs):
-        for _ in loader:
-            pass
+    for _ in loader:
+        pass
     return time.perf_counter() - began, cpu_seconds() - cpu
 
 
@@ -124,18 +125,24 @@ def job_here(name, setting, photos, count, scratch):
     arguments = usual_datasets.csv(photos, count, scratch)
     began, cpu = time.perf_counter(), cpu_seconds()
     loader = loader_class(name)(**arguments, shuffle=True, **setting)
-    imported = time.perf_counter() - began, cpu_seconds() - cpu
-    return [before + during for before, during in zip(imported, timed(loader, epochs=2), strict=True)]
+    for _ in range(2):
+        for _ in loader:
+            pass
+    del loader  # which ends persistent workers, as the others have ended
+    return time.perf_counter() - began, cpu_seconds() - cpu
 
 
 def run_short_job(options, scratch):
     count, best = options.samples or DATA["short-job"][1], with_workers((options.workers or [available_cores()])[0])
-    entries = [("torch", best, []), ("stoker", best, []), ("stoker", {}, [])]
+    entries = [("torch", best, []), ("stoker", best, []), ("stoker", {}, []), ("torch", {}, [])]
+    # pip has compiled torch's modules, but not those of an editable install.
+    compileall.compile_dir(os.path.dirname(stoker.__file__), quiet=2)
     for turn in range(options.rounds):
         for name, setting, rounds in entries[:: -1 if turn % 2 else 1]:
             command = [sys.executable, __file__, "--job", json.dumps([name, setting, options.photos, count, scratch])]
             rounds.append(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
-    print_rows(f"Short job: 2 epochs of {count}, own class", 2 * count, [entry[1:] for entry in entries])
+    for runs in (entries[:3], entries[:1:-1]):  # against torch's best, and with only the import changed
+        print_rows(f"Short job: 2 epochs of {count}, own class", 2 * count, [entry[1:] for entry in runs])
 
 
 def compare(rows, rounds, photos, flags=()):

@@ -16,6 +16,7 @@ import torch
 import transformers
 from albumentations.pytorch import ToTensorV2
 from PIL import Image
+from same_batches import Samples, catching, compare, described
 from support import noise, photo, save
 from torch.utils import data
 from torchvision import transforms as T
@@ -33,20 +34,6 @@ pytestmark = [
 ]
 MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3)
 FLOATS = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
-
-
-class Samples(data.Dataset):
-    """Draws by the sample's index, so that both loaders draw alike."""
-
-    def __init__(self, items, body):
-        self.items, self.body = items, body
-
-    def __len__(self):
-        return len(self.items)
-
-    def __getitem__(self, index):
-        torch.manual_seed(index)
-        return self.body(self.items[index])
 
 
 @pytest.fixture(scope="module")
@@ -87,39 +74,6 @@ def broken(files, tmp_path_factory):
     return [str(root / name) for name in [*contents, "missing.jpg"]]
 
 
-def described(value):
-    """All that a script can tell of a value."""
-    if isinstance(value, torch.Tensor):
-        return type(value), value.dtype, value.shape, value.stride(), value.numpy().tobytes()
-    if isinstance(value, np.ndarray):
-        return type(value), value.dtype, value.shape, value.flags.writeable, value.tobytes()
-    if hasattr(value, "items"):
-        return type(value), {key: described(each) for key, each in value.items()}
-    return [described(each) for each in value] if isinstance(value, list | tuple) else value
-
-
-def compare(make_dataset, collate_fn=list, num_workers=0, batch_size=3):
-    """Returns the names of the stages that were fused."""
-    theirs, ours = (
-        kind(make_dataset(), batch_size, collate_fn=collate_fn, num_workers=num_workers)
-        for kind in (data.DataLoader, DataLoader)
-    )
-    for number, (expected, got) in enumerate(zip(list(theirs), list(ours), strict=True)):
-        is_same = described(got) == described(expected)  # pytest would take minutes to show the difference
-        assert is_same, f"batch {number}"
-    return set(re.findall(r"^(.*): fused ", ours.explain(), re.MULTILINE))
-
-
-def catching(body):
-    def caught(item):
-        try:
-            return body(item)
-        except Exception as error:
-            return type(error), str(error).partition("\n")[0]
-
-    return caught
-
-
 def by_opencv(path):
     return cv2.cvtColor(cv2.imread(path), cv2.COLOR_BGR2RGB)
 
@@ -135,7 +89,7 @@ TRAINING = [A.RandomResizedCrop((96, 80)), A.HorizontalFlip(), A.Normalize(MEAN,
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_albumentations_with_a_number_of_workers_draws_as_in_torch(files, num_workers):
     fused = compare(lambda: Samples(files, augmenting(by_opencv, TRAINING)), None, num_workers)
-    assert fused == {"cv2.imread", "Normalize"}
+    assert fused == {"cv2.imread", "RandomResizedCrop", "Normalize"}
 
 
 @pytest.mark.parametrize(
@@ -161,7 +115,7 @@ def test_albumentations_gives_the_same_arrays_and_errors(files, broken, read, st
     compare(lambda: Samples(files + broken, catching(augmenting(read, steps))))
 
 
-@pytest.mark.parametrize("flags", [[], [cv2.IMREAD_COLOR], [cv2.IMREAD_REDUCED_COLOR_2], [1.0], ["1"]])
+@pytest.mark.parametrize("flags", [[], [cv2.IMREAD_COLOR_RGB], [cv2.IMREAD_REDUCED_COLOR_2], [1.0], ["1"]])
 def test_imread_gives_opencvs_pixels_for_files_with_any_damage(files, broken, tmp_path, flags):
     rng, paths = np.random.default_rng(0), files + broken
     for number in range(200):
@@ -175,7 +129,7 @@ def test_imread_gives_opencvs_pixels_for_files_with_any_damage(files, broken, tm
 
 def test_explain_has_the_cost_of_each_step_of_albumentations(files):
     list(loader := DataLoader(Samples(files, augmenting(by_opencv, TRAINING)), 4, num_workers=0))
-    for stage in "RandomResizedCrop: as written", "Normalize: fused":
+    for stage in "HorizontalFlip: as written", "Normalize: fused":
         assert re.search(rf"^{stage} +12 ", loader.explain(), re.MULTILINE), loader.explain()
 
 

@@ -15,6 +15,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
+from same_batches import described
 from support import photo, real, save
 from torch.utils import data, dlpack
 from torchvision import datasets
@@ -106,16 +107,6 @@ def dataset_class(folder, body):
     return runpy.run_path(str(path), globals())["Photos"]
 
 
-def described(value):
-    if isinstance(value, torch.Tensor):
-        return type(value), value.dtype, value.shape, value.stride(), value.numpy().tobytes()
-    if isinstance(value, Image.Image):
-        return type(value), value.mode, value.size, value.info, value.tobytes()
-    if isinstance(value, dict):
-        return {key: described(each) for key, each in value.items()}
-    return [described(each) for each in value] if isinstance(value, list | tuple) else value
-
-
 class Catching(data.Dataset):
     def __init__(self, inner):
         self.inner = inner
@@ -178,6 +169,10 @@ while True:
         return image
     except RuntimeError:
         path = self.paths[0]""",
+    "return self.transform(decode_image(path), index)",
+    "image = decode_image(path)\nlabel = tv_tensors.Mask(read_image(path))\nreturn self.transform(image, label)",
+    "image = decode_image(path)\nout = self.transform(image)\nimage = out.flip(0)\nreturn image",
+    "return self.transform(tv_tensors.Image(decode_image(path), dtype=torch.float32)) * 2",
     "for _ in range(1):\n    image = decode_image(path)\n    out = self.transform(image)\nreturn out",
 ]
 UNPROVABLE = [
@@ -198,7 +193,9 @@ UNPROVABLE = [
     "try:\n    image = decode_image(path)\n    return self.transform(image)\nfinally:\n    self.kept.append(image)",
     "for out in (CROP, torch.clone):\n    if out is CROP:\n        image = decode_image(path)\n"
     "    label = out(image)\nreturn label",
-    "return self.transform(decode_image(path), index)",
+    "image = decode_image(path)\nout = self.transform(image)\nif index % 2:\n    image = out\nreturn image",
+    "for label in (0, 1):\n    if label:\n        return image\n    image = decode_image(path)\n"
+    "    out = self.transform(image)\n    if index >= 0:\n        continue\n    image = out",
 ]
 
 

@@ -106,6 +106,9 @@ def _run_with_targets(steps: Sequence[Any], values: tuple[Any, ...], current: Fu
             image = targets.image_in(sample)
             continue
         together, start = steps[start : start + count], start + (count or 1)
+        if type(step).__name__ == "Compose":  # its own steps are timed
+            image = targets.image_in(sample := as_written([step], sample))
+            continue
         fallbacks, shortcuts, given = current.fallbacks, current.shortcuts, image
         with current.step(_joined(together) or _name(step)) as stage:
             if count:

@@ -136,7 +136,7 @@ class _Table:
     def apply_to_small(self, planes: Pixels, owner: FusedFetch) -> torch.Tensor:
         """Do as `apply` does for any view of C x H x W bytes, in as few calls as can be."""
         if self._copies or self._is_interleaved:
-            return self.apply(planes.transpose(1, 2, 0), owner)
+            return self.apply(planes.transpose(1, 2, 0).copy(), owner)
         places = planes.astype(np.intp)
         places += self._starts
         return self._tensor(self._values.take(places, None, owner.empty(planes.shape, is_sample=True), "wrap"))

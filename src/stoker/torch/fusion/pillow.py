@@ -37,10 +37,11 @@ class _Array:
         return self._pixels, 0, 0
 
     def by_pillow(self) -> Any:
-        return _as_image(self._pixels)
+        return as_image(self._pixels)
 
 
-def _as_image(pixels: Pixels) -> Any:
+def as_image(pixels: Pixels) -> Any:
+    """An ordinary image with a copy of these contiguous pixels."""
     height, width, channels = pixels.shape
     return sys.modules["PIL.Image"].frombytes("L" if channels == 1 else "RGB", (width, height), pixels.data)
 
@@ -89,7 +90,7 @@ class DeferredCore:
         """A real core with these pixels."""
         if self.real is None:
             self.owner.fallbacks += 1
-            real = _as_image(self.pixels()).im
+            real = as_image(self.pixels()).im
             self.real = real if self.real is None else self.real  # another thread may have been first
         return self.real
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from stoker.torch.fusion import geometry, lookup
 from stoker.torch.fusion.checks import Check
@@ -23,7 +24,6 @@ _MOST_PIXELS = 96 * 96
 _PADDING_MODES = "constant", "edge", "reflect", "symmetric"
 _FLIPS = {"RandomHorizontalFlip": np.s_[:, :, ::-1], "RandomVerticalFlip": np.s_[:, ::-1]}
 _MOVES = "Pad", "RandomCrop", *_FLIPS
-_PLAIN = type(None), bool, int, float, str
 _check = Check("chain for small images", lookup.same_tensors)
 
 
@@ -51,8 +51,8 @@ def _padding(step: Any, shape: list[int]) -> Move:
         rows = np.pad(np.arange(height), (top, bottom), step.padding_mode)
         columns = np.pad(np.arange(width), (left, right), step.padding_mode)
         return lambda planes: planes.take(columns, 2).take(rows, 1)
-    fill = _whole_numbers(step._fill.get("others") if geometry.is_v2(step) else step.fill, 1, channels)
-    if max(fill) > 255 or (geometry.is_v2(step) and len(step._fill) > 1):
+    fill = _whole_numbers(step.fill, 1, channels)
+    if max(fill) > 255 or (geometry.is_v2(step) and step._fill not in ({"others": fill}, {"others": step.fill})):
         raise _Unknown
     canvas = np.empty(shape, np.uint8)
     canvas[:], inside = np.reshape(fill, (-1, 1, 1)), canvas[:, top : top + height, left : left + width]
@@ -98,7 +98,7 @@ def _frozen(value: Any) -> Any:
     """Return a value that stays equal to this one only while that does not change."""
     if isinstance(value, dict | list | set):
         return copy.copy(value)
-    return _ArrayValues(value) if hasattr(value, "tolist") and not isinstance(value, _PLAIN) else value
+    return _ArrayValues(value) if hasattr(value, "tolist") else value
 
 
 class _ArrayValues:
@@ -167,7 +167,7 @@ def small_chain(steps: Sequence[Any], value: Any, owner: FusedFetch) -> SmallCha
         return None
     if getattr(value, "tile", None) or deferred_core(value):  # it is not loaded yet, or only a part may be needed
         return None
-    key = SmallChain, id(steps[0]), len(steps), value.mode, value.size
+    key = SmallChain, id(steps[0]), len(steps), value.mode, value.size, torch.get_default_dtype()
     if (chain := owner.cache.get(key)) is None or not chain.is_current(steps):
         chain = owner.cache[key] = SmallChain(steps, value, owner)
     return chain if chain.count else None

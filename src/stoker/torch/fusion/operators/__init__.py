@@ -4,4 +4,5 @@ They replace the methods of Pillow on which torchvision, timm and hand-written t
 functions where those do the work themselves. Their results are deferred images, so a chain stays in plain arrays.
 """
 
-from stoker.torch.fusion.operators import filters, masks, tones, warps  # noqa: F401  # they register substitutes
+# Importing these registers their substitutes.
+from stoker.torch.fusion.operators import filters, hues, masks, padding, tones, warps  # noqa: F401

@@ -50,7 +50,7 @@ def _transform(
     reaches = (abs(x) * width + abs(y) * height + abs(shift) for x, y, shift in ((xx, xy, x0), (yx, yy, y0)))
     if not all(0 < each < _FURTHEST for each in (width, height, *reaches)):
         return None
-    colour, sides = _as_bytes(0 if fillcolor is None else fillcolor, image.mode), (int(width), int(height))
+    colour, sides = as_bytes(0 if fillcolor is None else fillcolor, image.mode), (int(width), int(height))
 
     def work(kernels: Any) -> Any:
         return derived(_warp(kernels, pixels_of(image), sides, matrix, resample, colour), image)
@@ -58,7 +58,7 @@ def _transform(
     return Plan(_PICKING if resample == _NEAREST else _INTERPOLATING, work)
 
 
-def _as_bytes(colour: Any, mode: str) -> Pixels:
+def as_bytes(colour: Any, mode: str) -> Pixels:
     """What Pillow makes of a colour, which may also be a name, or one number for three channels."""
     with fetch.paused():
         return np.array(sys.modules["PIL.Image"].new(mode, (1, 1), colour).getpixel((0, 0)), np.uint8, ndmin=1)
