@@ -287,7 +287,7 @@ def test_a_crop_that_the_script_has_patched_gets_the_whole_image(files, monkeypa
 
 
 def test_crops_of_damaged_files_have_opencvs_pixels(files, tmp_path):
-    rng, paths, crop = np.random.default_rng(0), [], A.Compose(CROPS[:1])
+    rng, paths = np.random.default_rng(0), []
     for number in range(150):
         content = np.fromfile(files[number % 5], np.uint8)
         content[rng.integers(200 if number % 2 else 700, len(content), size=1 + number % 3)] = rng.integers(256)
@@ -295,7 +295,7 @@ def test_crops_of_damaged_files_have_opencvs_pixels(files, tmp_path):
         paths.append(path)
 
     def make():
-        crop.set_random_seed(1)
+        crop = A.Compose(copy.deepcopy(CROPS[:1]), seed=1)
         return Samples(paths, catching(lambda path: crop(image=cv2.imread(path))))
 
     assert "RandomResizedCrop" in compare(make, batch_size=150)

@@ -1,4 +1,4 @@
-"""Tell from a loader's first batch whether processes will pay, since a short job has no time for trials."""
+"""Let the tuner try processes after one batch, where its samples show that they will pay. A short job has few."""
 
 from statistics import median
 from time import perf_counter
@@ -10,8 +10,6 @@ from stoker.torch.fetching import AsWritten
 _LEAST_SAMPLES = 8  # whose median tells steady work from what is set up on first use
 _OUTLIER = 4  # times the median
 _LEAST_BATCH_S, _LEAST_AHEAD_S, _LEAST_WAIT_SHARE = 0.03, 0.6, 0.3
-# The first workers are checked against batches made in the training process, which copies every page that it writes to.
-_CHECKED_BATCHES, _FIRST_START_S = 2, 0.6
 
 
 class EarlyStart:
@@ -27,22 +25,13 @@ class EarlyStart:
 
     def consider(self) -> bool:
         """Call this as the loop asks for a batch. Returns whether the moment for an early start has passed."""
-        tuner, times = self._engine.tuner, self._engine.times
-        if times.batches == 1 and times.cores > 1 and tuner.setting == SERIAL and (window := self._window()):
-            self._decide(window)
-        return times.batches > 0
-
-    def _decide(self, window: Measurement) -> None:
         engine, tuner, times = self._engine, self._engine.tuner, self._engine.times
-        gain_s = window.work + window.in_steps - max(window.in_steps, window.cpu / times.cores)  # for each batch
-        if window.cpu > window.work / 2 and (self._left - _CHECKED_BATCHES) * gain_s < _FIRST_START_S:
-            tuner.set_time(times.loop_s, times.wait_s)
-            tuner.postpone_processes("the job may end before they have repaid their start")
-        elif self._left * window.work >= _LEAST_AHEAD_S:
+        if times.batches == 1 and times.cores > 1 and tuner.setting == SERIAL and (window := self._window()):
             repaying = engine.workers.most_that_repay(self._left, window.work)
             tuner.limit_processes(min(repaying, engine.workers.most_processes(engine.monitor.largest)))
             tuner.set_time(times.loop_s, times.wait_s + self._left * window.work)
             tuner.observe(window)
+        return times.batches > 0
 
     def _window(self) -> Measurement | None:
         """Return the first step without what happens only once, or None if it leaves any doubt."""
@@ -59,7 +48,8 @@ class EarlyStart:
             work=work,
             work_cpu=cpu,
         )
-        return window if work >= _LEAST_BATCH_S and window.wait_share >= _LEAST_WAIT_SHARE else None
+        is_worth_it = work >= _LEAST_BATCH_S and self._left * work >= _LEAST_AHEAD_S
+        return window if is_worth_it and window.wait_share >= _LEAST_WAIT_SHARE else None
 
 
 def _without_outliers(seconds: tuple[float, ...]) -> float:
