@@ -529,6 +529,21 @@ def test_a_short_job_does_not_load_numba(paths, tmp_path):
     assert run_script(tmp_path, code).stdout == "True False\n"
 
 
+def test_slow_resizing_loads_the_kernels_although_nothing_is_decoded(tmp_path):
+    code = """
+        import itertools, sys, time
+        from PIL import Image
+        from stoker.torch import DataLoader
+        time.thread_time = itertools.count().__next__  # by which every resize takes a second
+        class Blanks:
+            __len__, __getitem__ = lambda _: 4, lambda _, n: chain(Image.new("RGB", (9, 9)))
+        from torchvision import transforms as T
+        chain = T.Compose([T.Resize((5, 5)), T.ToTensor()])
+        print(len(list(DataLoader(Blanks(), num_workers=0))), "numba" in sys.modules)
+    """
+    assert run_script(tmp_path, code).stdout == "4 True\n"
+
+
 def test_the_class_of_a_reported_error_can_be_pickled():
     with pytest.raises(KeyError) as caught:
         list(DataLoader(Photos([0], {}.__getitem__), num_workers=0))

@@ -169,7 +169,7 @@ class Fusion:
         return FusedFetch(self, context, slots, builds_index)
 
     def note_use(self, decoding_s: float) -> None:
-        """Note that a batch has held images, and how long the library took to decode them."""
+        """Note that a batch has held images, and how long the library took to decode them, or longer to resize them."""
         global _process_decoding_s
         self._idle_batches, self._last_decoding_s = 0, decoding_s
         _process_decoding_s += decoding_s
@@ -200,6 +200,7 @@ class FusedFetch:
         self.is_used = False  # a substitute has met an image
         self.fallbacks = 0  # counts the times that a library has had to work on pixels itself
         self.shortcuts = 0  # counts the times that a substitute has done the work on an array or a tensor
+        self.resizing_s = 0.0  # the CPU time that Pillow has spent on resizes, while the kernels were not loaded
         self.cache: dict[Any, Any] = {}  # for what substitutes work out once in a batch
         self._cleanups: list[Callable[[], None]] = []
 
@@ -218,7 +219,7 @@ class FusedFetch:
         if self.slots is not None:
             self._fusion.uses_slots, self.slots = self.slots.close(), None
         if self.is_used:
-            self._fusion.note_use(self.clock.stages.get(DECODING, StageTimes(DECODING)).cpu_s)
+            self._fusion.note_use(max(self.clock.stages.get(DECODING, StageTimes(DECODING)).cpu_s, self.resizing_s))
 
     def empty(self, shape: tuple[int, ...], is_sample: bool) -> Any:
         """An array of float32. `is_sample` says that it may be whole samples, in the layout of their batch."""

@@ -8,6 +8,7 @@ and `copy` run on it unchanged, and it only notes what they ask. Any other code 
 import functools
 import io
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -206,6 +207,21 @@ def _is_worth_adopting(image: Any, filter: Any) -> bool:
     kernels = fetch.kernels()
     is_large = image.width * image.height >= _WORTH_ADOPTING
     return bool(kernels and is_large and image.mode in CHANNELS and filter in kernels.FILTERS and not image.palette)
+
+
+@substitute("PIL.Image", "Image.resize")
+def _resize(original: Callable[..., Any]) -> Callable[..., Any]:
+    """It only counts towards loading the kernels. For detection and segmentation, resizing outweighs decoding."""
+
+    @functools.wraps(original)
+    def resize(image: Any, *arguments: Any, **named: Any) -> Any:
+        if fetch.kernels() or (current := fetch.current()) is None or image.mode not in CHANNELS:
+            return original(image, *arguments, **named)
+        began, result = time.thread_time(), original(image, *arguments, **named)
+        current.resizing_s += time.thread_time() - began
+        return result
+
+    return resize
 
 
 @substitute("PIL.Image", "Image.__array_interface__")

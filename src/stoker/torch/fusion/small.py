@@ -107,10 +107,10 @@ class _ArrayValues:
     __array_ufunc__ = None  # or NumPy would compare each element with this object
 
     def __init__(self, array: Any) -> None:
-        self._array, self._values = array, array.tolist()
+        self._array, self._read, self._values = array, array.tolist, array.tolist()
 
     def __eq__(self, other: object) -> bool:
-        return other is self._array and bool(self._array.tolist() == self._values)
+        return other is self._array and bool(self._read() == self._values)
 
 
 class SmallChain:

@@ -103,7 +103,7 @@ def _imread(original: Callable[..., Any]) -> Callable[..., Any]:
             if _reading_check.is_due():
                 image = _reading_check.compare(functools.partial(decoded, image), as_written)
             elif type(image) is UndecodedArray:
-                consumer = flow.only_consumer(imread.__code__, sys._getframe(1), _keeps_undecoded)
+                consumer = flow.only_consumer(sys._getframe().f_code, sys._getframe(1), _keeps_undecoded)
                 image = image if takes_undecoded(consumer) else image.array()
             step.is_fused = not _reading_check.has_failed
         return image
