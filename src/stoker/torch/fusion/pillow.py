@@ -8,6 +8,7 @@ and `copy` run on it unchanged, and it only notes what they ask. Any other code 
 import functools
 import io
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -37,10 +38,11 @@ class _Array:
         return self._pixels, 0, 0
 
     def by_pillow(self) -> Any:
-        return _as_image(self._pixels)
+        return as_image(self._pixels)
 
 
-def _as_image(pixels: Pixels) -> Any:
+def as_image(pixels: Pixels) -> Any:
+    """An ordinary image with a copy of these contiguous pixels."""
     height, width, channels = pixels.shape
     return sys.modules["PIL.Image"].frombytes("L" if channels == 1 else "RGB", (width, height), pixels.data)
 
@@ -89,7 +91,7 @@ class DeferredCore:
         """A real core with these pixels."""
         if self.real is None:
             self.owner.fallbacks += 1
-            real = _as_image(self.pixels()).im
+            real = as_image(self.pixels()).im
             self.real = real if self.real is None else self.real  # another thread may have been first
         return self.real
 
@@ -205,6 +207,21 @@ def _is_worth_adopting(image: Any, filter: Any) -> bool:
     kernels = fetch.kernels()
     is_large = image.width * image.height >= _WORTH_ADOPTING
     return bool(kernels and is_large and image.mode in CHANNELS and filter in kernels.FILTERS and not image.palette)
+
+
+@substitute("PIL.Image", "Image.resize")
+def _resize(original: Callable[..., Any]) -> Callable[..., Any]:
+    """It only counts towards loading the kernels. For detection and segmentation, resizing outweighs decoding."""
+
+    @functools.wraps(original)
+    def resize(image: Any, *arguments: Any, **named: Any) -> Any:
+        if fetch.kernels() or (current := fetch.current()) is None or image.mode not in CHANNELS:
+            return original(image, *arguments, **named)
+        began, result = time.thread_time(), original(image, *arguments, **named)
+        current.resizing_s += time.thread_time() - began
+        return result
+
+    return resize
 
 
 @substitute("PIL.Image", "Image.__array_interface__")
