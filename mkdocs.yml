@@ -51,6 +51,7 @@ nav:
       - start/migrating.md
   - Guides:
       - guides/profiling.md
+      - guides/tuning.md
       - guides/dataloader.md
       - guides/own-dataset.md
       - guides/frameworks.md
@@ -58,6 +59,7 @@ nav:
       - guides/sources.md
       - guides/tables.md
       - guides/records.md
+      - guides/text.md
       - guides/storage.md
       - guides/inspecting.md
       - guides/augmenting.md

@@ -12,24 +12,26 @@ import stoker
 from stoker.cli import (
     bench,
     compare,
-    evaluate,
     inspect,
     pack,
     pipe,
-    predict,
     prepare,
     profile,
     report,
     run,
     script,
-    train,
+    tune,
+    watch,
 )
+from stoker.cli.classifier import evaluate, predict, train
 from stoker.errors import StokerError, StokerWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings=script.PARSING)(profile.profile)
+app.command(context_settings=script.PARSING)(tune.tune)
 app.command(context_settings=script.PARSING)(run.run)
 app.command()(report.report)
+app.command()(watch.watch)
 app.command()(compare.compare)
 app.command()(inspect.inspect)
 app.command()(bench.bench)

@@ -16,7 +16,7 @@ DATA, LOOP, START, MACHINE, MODEL, RANKS = (
     "Avoidable work in the model",
     "Waiting for other ranks",
 )
-END = "Work after the last step"
+END, STANDSTILL = "Work after the last step", "Standing still"
 EVALUATION, MEMORY = "Evaluation", "Growing memory"  # the latter is reported however little time it costs
 
 
@@ -62,6 +62,11 @@ def seconds(value: float) -> str:
     if value >= 0.1 or value == 0:
         return f"{value:,.0f} s" if value >= 100 else f"{value:.1f} s" if value >= 1 else f"{value:.2f} s"
     return f"{value * 1e3:.3g} ms" if value >= 1e-4 else f"{value * 1e6:.2g} µs"
+
+
+def rate(value: float) -> str:
+    """Format a rate, such as "1,733" or "8.66"."""
+    return f"{value:,.0f}" if value >= 100 else f"{round(value, 4):.3g}"
 
 
 def ranges(numbers: Iterable[int], most: int = 3) -> str:

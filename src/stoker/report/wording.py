@@ -1,5 +1,6 @@
 """Names and numbers, as the page, the terminal and comparisons all show them."""
 
+import re
 from typing import Any
 
 NOT_MEASURED = "not measured"
@@ -18,6 +19,11 @@ PHASE_NAMES = {
 }
 
 
+def visible(text: str) -> str:
+    """Return text with its control characters escaped, so that a user's files cannot drive the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
+
+
 def short_phase(phase: str) -> str:
     """Return a phase's name for the terminal, which is its key in `report.json` wherever that is plain enough."""
     return PHASE_NAMES[phase] if phase == "profiler" else phase
@@ -26,11 +32,6 @@ def short_phase(phase: str) -> str:
 def percent(share: float) -> str:
     """Format a share, never as 0%."""
     return f"{share:.0%}" if share > 0.005 else "<1%"
-
-
-def rate(value: float) -> str:
-    """Format a rate, such as "1,733" or "8.66"."""
-    return f"{value:,.0f}" if value >= 100 else f"{round(value, 4):.3g}"
 
 
 def quantity(value: float, unit: str) -> str:
