@@ -322,6 +322,67 @@ def rows(folder):
     return opening(folder, files)
 
 
+def annotated(folder, files, images, tasks):
+    """A target that damages one of the files that annotate these images, and reads them for one of the tasks."""
+    for name, content in (files | dict.fromkeys(images, encoded(noise(6, 8, 3)))).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+    def run(rng):
+        name = rng.choice(list(files))
+        (folder / name).write_bytes(damaged(files[name], rng, head=len(files[name])))
+        try:
+            read_all(stoker.open(folder, task=rng.choice([None, *tasks])))
+        finally:
+            (folder / name).write_bytes(files[name])
+
+    return run
+
+
+def coco(folder):
+    box = {"image_id": 1, "category_id": 2, "bbox": [1, 1, 4, 3], "keypoints": [2, 2, 2, 0, 0, 0]}
+    outlines = [[1, 1, 5, 1, 5, 4]], {"size": [6, 8], "counts": [7, 3, 38]}, {"size": [6, 8], "counts": "73V1"}
+    whole = {
+        "images": [{"id": 1, "file_name": "a.jpg", "height": 6, "width": 8}],
+        "annotations": [box | {"id": n, "segmentation": each} for n, each in enumerate(outlines)],
+        "categories": [{"id": 2, "name": "cat", "keypoints": ["left", "right"]}],
+    }
+    files = {"coco.json": json.dumps(whole).encode()}
+    return annotated(folder, files, ["a.jpg"], ["instances", "keypoints", "segmentation"])
+
+
+def voc(folder):
+    """XML, lists, CVAT's labelmap.txt, and masks of classes and of objects."""
+    box = b"<bndbox><xmin>2</xmin><ymin>2</ymin><xmax>5</xmax><ymax>4.5</ymax></bndbox>"
+    xml = b"<object><name>cat</name><difficult>1</difficult>%s</object>" % box
+    xml = b"<annotation><size><width>8</width><height>6</height></size>%s</annotation>" % xml
+    (mask := np.zeros((6, 8), np.uint8))[2:4, 2:5] = 1
+    files = {
+        "Annotations/a.xml": xml,
+        "ImageSets/Main/train.txt": b"a\n",
+        "SegmentationObject/a.png": encoded(mask, "PNG"),
+    }
+    files["SegmentationClass/a.png"] = encoded(mask[..., None] * np.uint8([9, 0, 7]), "PNG")
+    files["labelmap.txt"] = b"background:0,0,0::\ncat:9,0,7::\n"
+    return annotated(folder, files, ["JPEGImages/a.jpg"], ["instances", "segmentation"])
+
+
+def yolo(folder):
+    """Ultralytics' settings with keypoints, and Darknet's with polygons."""
+    poses = {"data.yaml": b"path: .\ntrain: [images]\nnames: {0: cat}\nkpt_shape: [2, 3]\nflip_idx: [1, 0]\n"}
+    poses["labels/a.txt"] = b"0 0.5 0.5 0.25 0.5 0.4 0.4 2 0 0 0\n"
+    shapes = {"obj.data": b"classes = 1\ntrain = data/train.txt\nnames = obj.names\n", "obj.names": b"cat\n"}
+    shapes |= {"train.txt": b"data/obj/a.jpg\n", "obj/a.txt": b"0 0.1 0.1 0.9 0.1 0.5 0.9\n"}
+    runs = [annotated(folder / "poses", poses, ["images/a.jpg"], ["keypoints"])]
+    runs += [annotated(folder / "shapes", shapes, ["obj/a.jpg"], ["instances"])]
+    return lambda rng: rng.choice(runs)(rng)
+
+
+def legend(folder):
+    files = {"_classes.csv": b"Pixel Value, Class\n0, sky\n1, cat\n", "a_mask.gif": encoded(noise(6, 8) % 2, "GIF")}
+    return annotated(folder, files, ["a.jpg"], ["segmentation"])
+
+
 def settings(folder):
     """Those of `stoker train`, and param.json."""
     from typer.main import get_command
@@ -395,6 +456,7 @@ def stored(folder):
 
 PARSERS = jpeg, jpeg_decoder, seek_points, protobuf, tfrecord, recordio, tar, zips, idx, cifar, npz, manifest, settings
 PARSERS += text, rows
+PARSERS += coco, voc, yolo, legend
 TARGETS = {each.__name__: each for each in (*PARSERS, run_record, stored)}
 
 

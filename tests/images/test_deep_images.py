@@ -123,8 +123,8 @@ def test_opening_warns_once_and_an_argument_ends_it(tmp_path):
 def test_inspecting_deep_images(tmp_path):
     from stoker.formats.images.decoding import Decoding
     from stoker.sources.options import Options
-    from stoker.tools.contact_sheet import contact_sheet
     from stoker.tools.inspection import inspect
+    from stoker.tools.sheet.contact_sheet import contact_sheet
 
     for name in ("a/0", "a/1", "b/0", "b/1"):
         written(tmp_path / f"{name}.png", values := ramp(4095))

@@ -42,3 +42,39 @@ def edited(path, edit):
     edit(whole := json.loads(path.read_text()))
     path.write_text(json.dumps(whole))
     return path
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text if isinstance(text, str) else "".join(f"{line}\n" for line in text), encoding="utf-8")
+    return path
+
+
+def voc_object(name="cat", box=(5, 6, 14, 13), more=""):
+    corners = "".join(f"<{side}>{x}</{side}>" for side, x in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True))
+    return f"<object><name>{name}</name>{more}<bndbox>{corners}</bndbox></object>"
+
+
+def voc_xml(*objects, size=(30, 40), more=""):
+    sides = f"<size><width>{size[1]}</width><height>{size[0]}</height></size>"
+    return f"<annotation>{more}{sides}{''.join(objects)}</annotation>"
+
+
+def with_files(root, texts, image="images/{}.jpg", file="labels/{}.txt"):
+    """Write a photo of 30 x 40 for each name, and a file with its text unless that is None."""
+    for name, text in texts.items():
+        save(root / image.format(name), photo(30, 40, seed=sum(name.encode())))
+        if text is not None:
+            write(root / file.format(name), text)
+    return root
+
+
+def objects_in(data):
+    """Each sample's objects, as their classes with their boxes."""
+    return [
+        [
+            (data.classes[label], *np.round(box.tolist(), 3))
+            for label, box in zip(each["labels"], each["boxes"], strict=True)
+        ]
+        for each in data
+    ]

@@ -18,7 +18,7 @@ from support import class_folders, epoch, noise, photo, plain, real, save
 
 import stoker
 from stoker import vision as v
-from stoker.sources.annotated import coco
+from stoker.sources.annotated.layouts import coco
 from stoker.storage.cache import cache_folder
 
 pytestmark = [

@@ -1,5 +1,7 @@
 """The operators of detection's recipes draw as torchvision's do; mosaics, views and batches hold what they should."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 import torch
@@ -165,10 +167,20 @@ def test_objects_are_listed_whether_or_not_a_batch_has_equal_counts():
     assert (batch["masks"][2].max(), batch["boxes"][2].max()) == (0, -1)
 
 
-def test_data_with_one_number_of_boxes_is_still_stacked():
+def test_objects_are_listed_even_if_every_image_has_as_many():
     samples = [{"image": noise(4, 4, 3), "boxes": BOXES, "labels": np.arange(3)}] * 4
-    for data in (stoker.source(samples), stoker.source(samples).map(v.Pad(1), dict)):
-        assert data.batch(4)[0]["boxes"].shape == (4, 3, 4)
+    for data in (stoker.source(samples), stoker.source(samples).map(v.Pad(1), dict), stoker.source(deque(samples))):
+        for batch in (data.batch(4)[0], *epoch(data.batch(4), workers=0)):
+            assert plain([batch["boxes"], batch["labels"]]) == plain([[np.asarray(BOXES)] * 4, [np.arange(3)] * 4])
+        assert data.batch(4, pad=0)[0]["boxes"].shape == (4, 3, 4)
+
+
+def test_what_is_dense_or_need_be_no_objects_is_stacked():
+    arrays = {"image": noise(4, 4, 4, 3), "boxes": np.stack([BOXES] * 4)}
+    planes, words = {"image": noise(4, 4, 3), "masks": noise(3, 4, 4)}, {"boxes": BOXES, "labels": np.arange(3)}
+    for given, name in ((arrays, "boxes"), ([planes] * 4, "masks"), ([words] * 4, "boxes")):
+        data = stoker.source(given).batch(4)
+        assert data[0][name].shape[:2] == epoch(data, workers=0)[0][name].shape[:2] == (4, 3)
 
 
 @pytest.mark.parametrize("task", ["detection", "instances", "keypoints"])

@@ -20,6 +20,7 @@ from stoker.data.dataset import Dataset
 from stoker.data.loader import Loader, names_in_last_batch, without_limit_on_skipping
 from stoker.errors import DataError, UsageError
 from stoker.host.cores import available_cores
+from stoker.sources.annotated.finding import refuse_targets
 from stoker.sources.arguments import options_from_flags
 from stoker.sources.collection import split_named
 from stoker.sources.layout import holds_images
@@ -68,6 +69,7 @@ class Classifier:
     def evaluate(self, locations: list[str], split: str | None, skip: bool) -> dict[str, Any]:
         """Return the loss and the accuracy on a split, overall and by class. Classes are matched by name."""
         found, classes = find(locations, self._options()), self._trained.classes
+        refuse_targets(found, "stoker evaluate")
         available = splits_of(found)
         chosen = (split_named(split) or split) if split else available[-1]
         data = open_split(found, chosen)

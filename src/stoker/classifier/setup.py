@@ -21,6 +21,7 @@ from stoker.classifier.splits import Splits, choose_splits, hold_out, sources_of
 from stoker.conventions import IMAGE
 from stoker.data.dataset import Dataset, concat
 from stoker.errors import StokerWarning, UsageError, gathered_warnings
+from stoker.sources.annotated.finding import refuse_targets
 from stoker.sources.arguments import options_from_flags
 from stoker.sources.collection import split_named
 from stoker.sources.opening import find
@@ -136,6 +137,7 @@ def _splits(settings: Settings, mode: str) -> Splits:
 
 def _found_splits(settings: Settings, options: Options) -> Splits:
     found = [] if any(each.startswith(PIPE) for each in settings.data) else find(settings.data, options)
+    refuse_targets(found, "stoker train")
     if not found or any(collection.is_records for collection in found):
         return record_splits(settings, options)
     if (settings.dtypes and found[0].layout != "manifest") or settings.classes:

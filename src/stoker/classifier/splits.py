@@ -12,6 +12,7 @@ from stoker.data.dataset import Dataset, concat
 from stoker.data.spec.sources import Columns
 from stoker.data.subsets import labels_of
 from stoker.errors import DataError, UsageError
+from stoker.sources.annotated.finding import refuse_targets
 from stoker.sources.collection import SPLITS, Collection, split_named
 from stoker.sources.opening import find, open_split, splits_of
 from stoker.sources.options import Options
@@ -126,6 +127,7 @@ def _given_validation(locations: list[str], options: Options, train: Dataset) ->
     found = find(locations, replace(options, format=options.format if options.format == "folder" else None))
     if any(collection.is_records for collection in found):
         raise UsageError("--val holds records, whose class numbers need not be those of DATA. Pack both in one go.")
+    refuse_targets(found, "stoker train")
     val = open_split(found, next((split for split in splits_of(found) if split != "train"), "train"))
     if unknown := sorted(set(_require_classes(val, found[0].location)) - set(train.classes or ())):
         raise DataError(

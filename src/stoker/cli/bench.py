@@ -10,7 +10,7 @@ from stoker.errors import StorageError, as_storage_error
 from stoker.host.atomic import write_text
 
 
-@with_data_flags()
+@with_data_flags(targets=True)
 def bench(
     data: Annotated[str, Argument(metavar="DATA | MODULE:CALLABLE", show_default=False)],
     batch_size: Annotated[

@@ -24,31 +24,42 @@ def with_page_name(arguments: list[str]) -> list[str]:
     return arguments if is_named else [*arguments[:at], _PAGE, *arguments[at:]]
 
 
-@with_data_flags(text=True)
+@with_data_flags(text=True, targets=True)
 def inspect(
     data: Data,
     as_json: Annotated[bool, Option("--json", help="Print everything, as JSON.")] = False,
     html: Annotated[
         Path | None, Option(metavar="[PAGE.html]", help=f"Also write a page with a contact sheet. Default: {_PAGE}.")
     ] = None,
+    pipeline: Annotated[
+        str | None,
+        Option(metavar="MODULE:NAME", help="Show the images after these steps: a list, or a function that gives them."),
+    ] = None,
     *,
     flags: Flags,
 ) -> None:
     """Read every sample, and say what the data holds and what is wrong with it."""
     from stoker.report.data import inspection
+    from stoker.sources.annotated.reporting import unreported
     from stoker.sources.arguments import options_from_flags
     from stoker.sources.opening import open_split, splits_of
-    from stoker.tools.contact_sheet import contact_sheet
     from stoker.tools.inspection import inspect as inspected
+    from stoker.tools.sheet.contact_sheet import contact_sheet
+    from stoker.tools.sheet.pipeline import pipeline_named
 
+    html = Path(_PAGE) if pipeline and html is None else html
+    steps = pipeline_named(pipeline) if pipeline else None
     if html is not None and (html.is_dir() or not html.parent.is_dir()):
         raise StorageError(f"Cannot write the page {html}. Give --html a file in a folder that exists.")
     found, result = inspected(data, options_from_flags(flags))
     print(json.dumps(result, indent=2) if as_json else inspection.text_of(result))
     if html is not None:
         images = next(iter(result["splits"].values()))["images"]
-        with warnings.catch_warnings(action="ignore", category=StokerWarning):  # the result has them
-            sheet = images and contact_sheet(open_split(found, splits_of(found)[0]), images)
+        with warnings.catch_warnings(action="ignore", category=StokerWarning), unreported():  # the result has them
+            first = open_split(found, splits_of(found)[0])
+        # A pipeline's own warnings are news.
+        with warnings.catch_warnings(action=None if steps else "ignore", category=StokerWarning):
+            sheet = images and contact_sheet(first, images, steps)
         page = inspection.page_of(result, sheet)
         with as_storage_error(f"Cannot write {html}", "Give --html another file."):
             write_text(html, page)

@@ -52,16 +52,23 @@ _FLAGS = {
     "sample_by": Annotated[
         Literal["line", "paragraph", "document"] | None, Option(help="What a sample of plain text is. Default: line.")
     ],
+    "task": Annotated[
+        Literal["detection", "instances", "keypoints", "segmentation"] | None,
+        Option(help="The targets to read, as for stoker.open. Default: the cheapest."),
+    ],
 }
 Flags = dict[str, Any]
 
 
-def with_data_flags(*left_out: str, text: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_data_flags(
+    *left_out: str, text: bool = False, targets: bool = False
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command the flags on how to read DATA, less `left_out`. It receives those used as the dict `flags`.
 
-    Only a command that reads `text` gets the flag for that.
+    Only a command that reads `text`, or `targets`, gets the flag for that.
     """
     left_out += () if text else ("sample_by",)
+    left_out += () if targets else ("task",)
     names = [name for name in _FLAGS if name not in left_out and (name != "data_format" or "format" in left_out)]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

@@ -13,7 +13,7 @@ from stoker.errors import UsageError
 Format = Literal["webdataset", "tfrecord", "recordio"]
 
 
-@with_data_flags("format")
+@with_data_flags("format", targets=True)
 def pack(
     data: Data,
     out: Annotated[str, Argument(metavar="OUT", help="A new folder.")],

@@ -77,3 +77,9 @@ def run_lengths(counts: Any) -> Indices:
     # From the fourth on, a number is the difference from the one two before it.
     runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
     return np.asarray(runs)
+
+
+def runs_of(plane: NDArray[np.bool_]) -> Indices:
+    """Return the run lengths of a mask, down its columns and beginning with the background."""
+    changes = np.flatnonzero(np.diff(plane.T.reshape(-1), prepend=False))
+    return np.diff(changes, prepend=0, append=plane.size)

@@ -100,4 +100,5 @@ def options_from_flags(flags: Mapping[str, Any], mode: str = "RGB") -> Options:
     given = {name: flags.get(name) or None for name in ("format", "image", "columns", "encoding", "bits", "dtypes")}
     schema, decoding = schema_of(given["dtypes"], None, None), decoding_of(mode, exif=True, bits=given["bits"])
     options = with_sample_by(Options(given["format"], schema=schema, decoding=decoding), flags.get("sample_by"))
+    options = replace(options, task=flags.get("task"))
     return with_columns(options, given["image"], label, given["columns"], flags.get("image_root"), given["encoding"])

@@ -81,3 +81,4 @@ class Collection:
     is_records: bool = False
     layout: str = ""  # as `format` names it, for image data
     usage: list[Usage] = field(default_factory=list)  # loading a split may add to it
+    only_by_name: frozenset[str] = frozenset()  # splits that commands pass over, such as one that joins two others

@@ -67,8 +67,9 @@ def open(
     """Open the data at `path` as a `Dataset`, recognising its layout and its format.
 
     It reads folders of images, tables that name images (CSV, JSON, DataFrames), Parquet and Arrow, CIFAR, IDX and
-    `.npz` arrays, zip and tar archives of these, TFRecord, RecordIO, WebDataset, JSON Lines and text. Where the
-    reading is a guess, a `StokerWarning` names the evidence and the argument that settles it.
+    `.npz` arrays, zip and tar archives of these, TFRecord, RecordIO, WebDataset, JSON Lines and text; and images with
+    boxes, masks or keypoints. Where the reading is a guess,
+    a `StokerWarning` names the evidence and the argument that settles it.
 
     Args:
         path: A folder, a file, a URL, a glob or brace pattern, or a list of these; or one of the names "digits",
@@ -76,7 +77,8 @@ def open(
             name. A table of images may also be a DataFrame, an Arrow table or a dict of columns.
         split: "train", "val", "test", or the name of another. By default the training split, or the only one.
         format: Names the layout instead of having it recognised: "folder", "images", "cifar", "idx", "npz",
-            "manifest", "parquet", "tfrecord", "recordio", "mxnet", "webdataset", "jsonl", "lines", "coco" or "masks".
+            "manifest", "parquet", "tfrecord", "recordio", "mxnet", "webdataset", "jsonl", "lines", "coco", "voc",
+            "yolo" or "masks".
         raw: Give each record unparsed. `stoker.parse` is the step that parses it later.
         dtypes: The types of the fields of records, as in `stoker.parse`. For a table, whether a column or the
             "label" is "str" or a number type.
@@ -99,7 +101,7 @@ def open(
         image: The column, field or array that holds or names the images. A column may go by its number from 0.
         label: The column of labels: classes, tags or a number. A list of columns gives a vector, a list of one column
             of text a vector of tags, and `()` no label. A compiled pattern takes its group from each image's path.
-        root: The folder where the paths of a table or a COCO file start. By default they are looked for around it.
+        root: The folder where the paths of a table or of annotations start. By default they are looked for around it.
         encoding: The encoding of text, such as "shift_jis". By default text is taken for Unicode, and a table that
             is not is read as Windows-1252, with a warning.
         columns: Further columns, which are kept as fields of each sample. Of Parquet, Arrow or JSON Lines without
@@ -109,7 +111,7 @@ def open(
             lines; or a "document", which is a whole file.
         indexed: Have a `Loader` read compressed JSON Lines and text by position, and not as a stream. That takes one
             pass ahead, and a global shuffle unpacks them into the cache folder.
-        task: The targets to give, of a COCO file or folder, or of paired folders of images and masks: "boxes" and
+        task: The targets to give, of COCO, Pascal VOC, YOLO, or paired folders of images and masks: "boxes" and
             "labels" for "detection", with "masks" for "instances" or "keypoints" for "keypoints"; a "mask" for
             "segmentation". By default, the cheapest that the data has.
 
@@ -153,7 +155,6 @@ def open(
     if not (split is None or isinstance(split, str)):
         raise UsageError(f'split takes a name, such as "val" or "1", not {split!r}.')
     found = find(path, options)
-    annotated.require_targets(found, options)
     for each in (each for each in found if not each.is_records):
         has_columns = each.layout in ("manifest", "parquet") or options.label_pattern is not None
         if raw or (mode is None and each.layout != "parquet") or (options.schema.names and not has_columns):
@@ -170,7 +171,7 @@ def splits_of(found: list[Collection]) -> list[str]:
 
 def every_split(found: list[Collection]) -> list[str]:
     """Return train, val and test, as far as they are there, and then the splits of other names."""
-    names = {split for collection in found for split in collection.splits}
+    names = {split for collection in found for split in collection.splits.keys() - collection.only_by_name}
     # Numbered splits beside a training split divide that one.
     others = [name for name in names if name not in SPLITS and not (name.isdecimal() and "train" in names)]
     return [*(split for split in SPLITS if split in names), *sorted(others)]
@@ -243,6 +244,11 @@ class _Found:
 
 def find(path: Location | Iterable[Location] | Any, options: Options) -> list[Collection]:
     """Return the datasets at these locations. Loose files of one kind among them count as one."""
+    annotated.require_targets(found := _find(path, options), options)
+    return found
+
+
+def _find(path: Location | Iterable[Location] | Any, options: Options) -> list[Collection]:
     if options.format is not None:
         one_of(
             "format", options.format, [*IMAGE_FORMATS, "manifest", "parquet", *shard_files.FORMATS, *annotated.LAYOUTS]

@@ -1,9 +1,11 @@
 """Which layout a single file or folder has."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from stoker.errors import StokerError, collecting_warnings
 from stoker.sources import shard_files
 from stoker.sources.annotated import finding as annotated
 from stoker.sources.arrays import cifar, idx, npz
@@ -14,7 +16,7 @@ from stoker.sources.options import Options
 from stoker.sources.tables import finding as tables
 from stoker.sources.tables import pixels
 from stoker.sources.tables.reading import NAMED_AS_TABLE
-from stoker.storage.files import entries, printable, version_of
+from stoker.storage.files import entries, listed_once, printable, version_of
 
 IMAGE_FORMATS = "cifar", "idx", "folder", "npz", "images"
 
@@ -24,8 +26,11 @@ def recognise(path: Path, options: Options, by_pattern: bool) -> Collection | No
     format = options.format
     if not (path.is_dir() or path.is_file()):
         return None
-    inner = inside_wrappers(path) if format != "images" else path
-    if with_targets := annotated.find(path, options, by_pattern):
+    with listed_once():
+        inner = inside_wrappers(path) if format != "images" else path
+        with_targets = annotated.find(path, options, by_pattern)
+        may_yield = with_targets is not None and annotated.may_yield_to_table(path, with_targets, options)
+    if with_targets and not (may_yield and _has_table_of_labels(path, options)):
         return with_targets
 
     def arrays(name: str, find: Callable[[Path, Options], Collection | None]) -> Collection | None:
@@ -49,6 +54,15 @@ def recognise(path: Path, options: Options, by_pattern: bool) -> Collection | No
     return found or (
         shard_files.find_in_folder(path, options) if format in (None, "parquet", *shard_files.FORMATS) else None
     )
+
+
+def _has_table_of_labels(path: Path, options: Options) -> bool:
+    """Whether a table in a folder gives each image a label, beyond doubt."""
+    with contextlib.suppress(StokerError), collecting_warnings() as doubts:
+        found = image_folders.find(path, options)
+        if found and found.layout == "manifest" and "train" in found.splits:
+            return "label" in getattr(found.splits["train"](), "columns", ()) and not doubts
+    return False
 
 
 def why_not(path: Path, format: str | None) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from stoker.errors import DataError, StokerError, StorageError, as_storage_error
@@ -34,6 +35,7 @@ _WEB_IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP", re.
 MOST_NESTED, _MOST_VISITS, _MOST_SNIFFED = 100, 1000, 16
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 MOST_FILE_BYTES = 2 << 30
+_listings: ContextVar[dict[str, tuple[list[str], list[str]]] | None] = ContextVar("listings", default=None)
 
 
 def printable(path: bytes | str | Path) -> str:
@@ -41,8 +43,24 @@ def printable(path: bytes | str | Path) -> str:
     return redacted(os.fsencode(path).decode(errors="backslashreplace"))
 
 
+@contextlib.contextmanager
+def listed_once() -> Iterator[None]:
+    """Have `entries` list each folder only once within the block, whose code must not change the lists."""
+    token = _listings.set({})
+    try:
+        yield
+    finally:
+        _listings.reset(token)
+
+
 def entries(folder: str | Path) -> tuple[list[str], list[str]]:
     """Return the sorted names of a folder's subfolders and of its files, without hidden ones and system clutter."""
+    if (kept := _listings.get()) is None:
+        return _entries(folder)
+    return kept.get(str(folder)) or kept.setdefault(str(folder), _entries(folder))
+
+
+def _entries(folder: str | Path) -> tuple[list[str], list[str]]:
     with as_storage_error(f"Cannot list {printable(folder)}", "Check its permissions."):
         if isinstance(folder, Url):
             found = [(name, (folder / name).is_listed_folder()) for name in folder.remote.names_in(folder.text)]

@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import re
-import runpy
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +19,7 @@ from stoker.host.cores import available_cores
 from stoker.report.data.sweep import Point
 from stoker.sources.arguments import options_from_flags
 from stoker.sources.opening import find, open_split
+from stoker.tools.named_objects import NAMED, names_in
 
 Make = Callable[[int, str, int | None], Any]  # (batch size, kind, workers) gives a loader
 _SMALL_SIDE, _LONGEST_TUNING_S, _CALM_S = 64, 12.0, 1.5
@@ -31,7 +30,7 @@ def subject_of(name: str, size: int, flags: dict[str, Any]) -> tuple[Make, list[
 
     Returns a function that makes its loaders, the kinds of worker worth a sweep, its own batch size, and a description.
     """
-    target = re.fullmatch(r"(.+):([A-Za-z_]\w*)", name)
+    target = NAMED.fullmatch(name)
     if os.path.exists(name) or target is None:
         data, steps = _usual_pipeline(open_split(find(name, options_from_flags(flags)), None), size)
         return _ours(data), ["threads"], None, f"{name}, shuffled, with {steps}"
@@ -58,11 +57,7 @@ def subject_of(name: str, size: int, flags: dict[str, Any]) -> tuple[Make, list[
 
 
 def _call(module: str, function: str) -> Any:
-    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if module.endswith(".py") else os.getcwd())
-    try:
-        names = runpy.run_path(module) if module.endswith(".py") else vars(import_module(module))
-    except (ModuleNotFoundError, FileNotFoundError) as error:
-        raise UsageError(f"Cannot load {module}: {error}. Give a path to data, or module:callable.") from error
+    names = names_in(module, "Give a path to data, or module:callable.")
     if not callable(names.get(function)):
         raise UsageError(f"{module} has no function {function}. Name one that takes no arguments and returns the data.")
     return names[function]()

@@ -12,8 +12,9 @@ from stoker.data.output.memory import BatchMemory
 from stoker.data.output.tree import leaves
 from stoker.data.spec.recipe import Standalone
 from stoker.formats.images import pillow
-from stoker.formats.images.encoded import EncodedImages, decode
+from stoker.formats.images.encoded import CheckedImages, EncodedImages, decode, size_of
 from stoker.sources.records.choice import label_among
+from stoker.tools.target_figures import TargetFacts, facts_of_targets
 
 _MOST_PIXELS = 1 << 16  # of one image, for its mean and deviation
 
@@ -29,6 +30,7 @@ class SampleFacts(NamedTuple):
     format: str = ""
     moments: Any = None  # each channel's mean, and its mean square
     has_colour: bool = False
+    targets: TargetFacts | None = None
 
 
 class Examine(Standalone):
@@ -37,17 +39,27 @@ class Examine(Standalone):
     def __call__(self, chunk: Chunk, batch: BatchMemory | None) -> None:
         column, indices = chunk.table.get(IMAGE, (None, ()))
         if isinstance(column, EncodedImages):
-            chunk.set_field(IMAGE, chunk.each("reading", lambda i: (column.encoded(int(indices[i])), column)))
+            chunk.set_field(
+                IMAGE, chunk.each("reading", lambda i: (column.encoded(index := int(indices[i])), column, index))
+            )
+            chunk.sweep()
+        if isinstance(column, CheckedImages):  # a fault explains why a target cannot be read, so it comes first
+            held = chunk.table[IMAGE]
+            chunk.each("reading", lambda i: _check(*held.column[int(held.indices[i])]))
             chunk.sweep()
         samples = chunk.whole_samples()
         chunk.samples = chunk.each("decoding", lambda i: {"facts": _facts_of(chunk.name(i), samples[i])})
+
+
+def _check(data: bytes, column: CheckedImages, index: int) -> None:
+    column.check(index, size_of(data, column.decoding))
 
 
 def _facts_of(name: str, sample: Any) -> SampleFacts:
     fields = dict(sample) if isinstance(sample, Mapping) else {"record": sample}
     image, format = fields.get(IMAGE), "array"
     if isinstance(image, tuple):
-        data, column = image
+        data, column, _ = image
         fields[IMAGE] = image = decode(data, column.decoding, name)
         format = "{0.format} {0.mode}".format(pillow.opened(data))
     kinds = tuple((str(field), _kind(value, field == IMAGE)) for field, value in fields.items())
@@ -63,9 +75,8 @@ def _facts_of(name: str, sample: Any) -> SampleFacts:
     values /= np.iinfo(image.dtype).max if has_levels else 1
     moments = np.array([values.mean(axis=1), np.einsum("cp,cp->c", values, values) / values.shape[1]])
     colour = bool((values[1:] != values[0]).any())
-    return SampleFacts(
-        name, _digest([image]), label, kinds, (planes.shape[1], planes.shape[2]), format, moments, colour
-    )
+    size = planes.shape[1], planes.shape[2]
+    return SampleFacts(name, _digest([image]), label, kinds, size, format, moments, colour, facts_of_targets(fields))
 
 
 def _kind(value: Any, any_size: bool) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from stoker.data.dataset import Dataset
 from stoker.data.loader import Loader, without_limit_on_skipping
 from stoker.errors import DataError, gathered_warnings
+from stoker.sources.annotated.reporting import unreported
 from stoker.sources.collection import Collection
 from stoker.sources.layout import is_image, is_image_file
 from stoker.sources.opening import every_split, find, open_split
@@ -20,6 +21,7 @@ from stoker.storage.file_list import FileList
 from stoker.storage.files import printable, walk
 from stoker.tools.examine import Examine, SampleFacts
 from stoker.tools.progress import progress
+from stoker.tools.target_figures import TargetFigures
 
 VERSION = 1
 _AT_ONCE, _NO_LABEL, _MOST_KINDS = 64, -1, 20
@@ -35,6 +37,7 @@ class _Split:
         self._fields: dict[str, Counter[str]] = {}
         self._moments: dict[int, Any] = {}
         self._channels, self._has_colour = Counter[int](), False
+        self._targets = TargetFigures(data)
         loader = Loader(data.map(Examine()).batch(_AT_ONCE, collate=list), world_size=1, pad=False, on_error="skip")
         self._unreadable, self._cut_short = without_limit_on_skipping(loader), None
         self._count = None if data._recipe.is_stream else len(data)
@@ -53,6 +56,8 @@ class _Split:
         self.labels.append(facts.label if facts.label is not None and 0 <= facts.label < 2**63 else _NO_LABEL)
         for field, kind in facts.fields:
             self._fields.setdefault(field, Counter())[kind] += 1
+        if facts.targets is not None:
+            self._targets.add(facts.targets)
         if facts.size is not None:
             channels = facts.moments.shape[1]
             self._sizes[facts.size] += 1
@@ -90,7 +95,7 @@ class _Split:
             "images": self._images() if self._sizes else None,
             "unreadable": [{"sample": name, "problem": problem} for name, problem in self._unreadable.items()],
             "cut_short": self._cut_short,
-        }
+        } | self._targets.summary()
 
     def _images(self) -> dict[str, Any]:
         sides = np.repeat(list(self._sizes), list(self._sizes.values()), axis=0)
@@ -118,7 +123,7 @@ class _Split:
 
 def inspect(data: list[str], options: Options) -> tuple[list[Collection], dict[str, Any]]:
     """Return the datasets at these locations, and the contents of `stoker inspect --json`."""
-    with gathered_warnings() as warnings:
+    with gathered_warnings() as warnings, unreported():
         result = _inspected(found := find(data, replace(options, any_columns=True)))
     return found, result | {"warnings": warnings}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.conventions import BOXES, IMAGE, MASKS, OBJECT_KINDS, USUAL_KINDS, object_count
+from stoker.conventions import BOXES, IMAGE, KEYPOINTS, LABELS, MASKS, OBJECT_KINDS, USUAL_KINDS, object_count
 from stoker.data.output.collate import collate
 from stoker.data.output.memory import Pool
 
@@ -18,6 +18,7 @@ class ObjectFields:
 
     kinds: Mapping[str, str] = field(default_factory=lambda: USUAL_KINDS)
     vary: bool = False  # their number is known to vary, so a batch in which it does not must look like the others
+    are_dense: bool = False  # they come from arrays with one number of objects for all samples
 
     def collate(self, samples: Sequence[Any], name: Callable[[int], str], pool: Pool, pad: Any) -> Any:
         """Do as `collate` does, but give lists for objects' fields, and for their images if those differ in size."""
@@ -28,16 +29,24 @@ class ObjectFields:
         if pad is not None:
             rest = [{**sample, **{key: arrays[key][i] for key in names}} for i, sample in enumerate(samples)]
             # An instance mask says only whether a pixel is the object's, so it has no use for a marker such as -1.
-            masks = [key for key in names if self.kinds.get(key) == MASKS and self.vary and isinstance(pad, Real)]
+            masks = [key for key in names if self.kinds.get(key) == MASKS and isinstance(pad, Real)]
+            masks = masks if self._are_objects(first, names) else []
             apart = {key: collate(arrays[key], name, pool, 0, f"[{key!r}]") for key in masks}
         else:
             sized = (key for key in first if key == IMAGE or key in self.kinds)
             apart = {key: values for key in sized if _differ(values := [sample[key] for sample in samples])}
-            if not (self.vary or apart or any(map(_differ, arrays.values()))):
+            if not (self._are_objects(first, names) or apart or any(map(_differ, arrays.values()))):
                 return collate(samples, name, pool, pad)
             rest, apart = list(samples), {key: _listed(values) for key, values in (apart | arrays).items()}
         batch = collate([{key: sample[key] for key in sample if key not in apart} for sample in rest], name, pool, pad)
         return {key: apart[key] if key in apart else batch[key] for key in first}
+
+    def _are_objects(self, sample: Mapping[str, Any], names: list[str]) -> bool:
+        """Whether these fields are surely an image's objects. Masks alone may as well be its channels or frames."""
+        kinds = {self.kinds.get(name) for name in names}
+        return self.vary or (
+            IMAGE in sample and not self.are_dense and not kinds.isdisjoint((BOXES, KEYPOINTS, LABELS))
+        )
 
     def _names_in(self, samples: Sequence[Any]) -> list[str]:
         """Return the fields that have a row for each object in every sample."""

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.conventions import IMAGE, USUAL_KINDS, object_count
+import numpy as np
+
+from stoker.conventions import IMAGE, OBJECT_KINDS, USUAL_KINDS, object_count
 from stoker.data.output.objects import ObjectFields
 from stoker.data.spec.recipe import Map, Operator, Recipe, is_users
 from stoker.data.spec.sources import Columns, Indexed
@@ -26,7 +28,14 @@ def kinds_after(recipe: Recipe) -> dict[str, str]:
 def object_fields(recipe: Recipe) -> ObjectFields:
     """Return what `batch` needs to know of the objects in a recipe's samples."""
     kinds = kinds_after(recipe)
-    return ObjectFields(kinds, any(_vary(source, steps, kinds) for source, steps in recipe.paths()))
+    vary = any(_vary(source, steps, kinds) for source, steps in recipe.paths())
+    return ObjectFields(kinds, vary, all(_are_dense(source, steps, kinds) for source, steps in recipe.paths()))
+
+
+def _are_dense(source: Any, steps: tuple[Step, ...], kinds: Mapping[str, str]) -> bool:
+    """Whether the objects' fields are arrays of the whole dataset, which no user's function has had."""
+    columns = [each for name, each in getattr(source, "columns", {}).items() if kinds.get(name) in OBJECT_KINDS]
+    return bool(columns) and all(isinstance(each, np.ndarray) for each in columns) and not any(map(is_users, steps))
 
 
 def _operator_of(step: Step) -> Operator | None:

@@ -18,6 +18,7 @@ class Row(NamedTuple):
     label: str
     before: str
     after: list[str]
+    key: list[tuple[str, str]]  # the name and the colour of each class that is drawn
 
 
 class ContactSheet(NamedTuple):
@@ -26,6 +27,8 @@ class ContactSheet(NamedTuple):
     augmentation: str
     is_small: bool
     rows: list[Row]
+    has_targets: bool
+    is_users: bool  # the augmentation is the user's own pipeline
 
 
 class Problem(NamedTuple):
@@ -45,6 +48,25 @@ def _group(group: list[dict[str, Any]], classes: bool = False) -> str:
     return " = ".join(shown) + (f" and {len(group) - 4:,} more" if len(group) > 4 else "")
 
 
+def has_targets(result: dict[str, Any]) -> bool:
+    """Whether the inspected data has boxes, masks or keypoints."""
+    return any("targets" in split for split in result["splits"].values())
+
+
+def _by_kind(problems: list[dict[str, Any]]) -> Iterator[Problem]:
+    """Yield the problems of annotations, with those of one kind together."""
+    groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for each in problems:
+        groups.setdefault((each["kind"], "" if each["is_fault"] else each["outcome"]), []).append(each)
+    for (kind, outcome), group in groups.items():
+        examples = []
+        for each in group:
+            sample = each["sample"] and each["sample"] not in each["detail"] and f"{each['sample']}: "
+            examples.append((sample or "") + each["detail"] + ("" if outcome else f". {each['outcome']}"))
+        remedy = f"Mended in loading: {outcome}." if outcome else 'Its sample is an error, unless on_error="skip".'
+        yield Problem(f"{len(group):,} x {kind}.", remedy, examples)
+
+
 def problems_of(result: dict[str, Any]) -> Iterator[Problem]:
     """Yield the problems in an inspection's result, such as unreadable samples, duplicates and leaks."""
     splits = result["splits"]
@@ -53,9 +75,15 @@ def problems_of(result: dict[str, Any]) -> Iterator[Problem]:
         yield Problem(title, "Each names the flag that settles it.", doubts)
     if cut := [split["cut_short"] for split in splits.values() if split["cut_short"]]:
         yield Problem("Reading stopped at a damaged file.", "The figures leave out what follows it.", cut)
-    if bad := [f"{each['sample']}: {each['problem']}" for split in splits.values() for each in split["unreadable"]]:
-        remedy = "stoker train skips them, unless they are more than 10 and more than 1% of a split."
+    of_targets = [each for split in splits.values() for each in split.get("targets", {}).get("problems", ())]
+    yield from _by_kind([each for each in of_targets if each["is_fault"]])
+    told = {each["sample"] for each in of_targets if each["is_fault"]}
+    unreadable = (each for split in splits.values() for each in split["unreadable"] if each["sample"] not in told)
+    if bad := [f"{each['sample']}: {each['problem']}" for each in unreadable]:
+        skipper = 'Loader(on_error="skip")' if has_targets(result) else "stoker train"
+        remedy = f"{skipper} skips them, unless they are more than 10 and more than 1% of a split."
         yield Problem(f"{_count(len(bad), 'sample')} cannot be read.", remedy, bad)
+    yield from _by_kind([each for each in of_targets if not each["is_fault"]])
     for name in list(splits)[1:]:
         groups = (
             [[each for each in group if each["split"] == s] for s in ("train", name)] for group in result["leaks"]
@@ -81,7 +109,7 @@ def problems_of(result: dict[str, Any]) -> Iterator[Problem]:
             title = f"The {name} split has no sample of {_count(len(absent), 'class', 'es')}."
             yield Problem(title, "Add some, or check the names of the classes.", absent)
         present = sorted((count, label) for label, count in counts.items() if count)
-        if name == "train" and present and present[-1][0] >= _IMBALANCE * present[0][0]:
+        if name == "train" and "targets" not in split and present and present[-1][0] >= _IMBALANCE * present[0][0]:
             ends = [f"{label}: {count:,}" for count, label in (present[-1], present[0])]
             title = (
                 f"The largest training class has {present[-1][0] // present[0][0]:,} times the samples of the smallest."
@@ -108,12 +136,33 @@ def facts_of(split: dict[str, Any]) -> dict[str, str]:
     if not (images := split["images"]):
         return facts | {f"field {field}": several(kinds) for field, kinds in split["fields"].items()}
     spread = "; ".join("{0} {min:,} to {max:,}, median {median:,}".format(s, **images[s]) for s in ("height", "width"))
-    return facts | {
-        "size": several(images["sizes"]) if images["distinct_sizes"] <= 3 else spread,
-        "formats": several(images["formats"]),
-        "mean": str(images["mean"]),
-        "deviation": str(images["std"]),
-    }
+    return (
+        facts
+        | {
+            "size": several(images["sizes"]) if images["distinct_sizes"] <= 3 else spread,
+            "formats": several(images["formats"]),
+            "mean": str(images["mean"]),
+            "deviation": str(images["std"]),
+        }
+        | _target_facts(split.get("targets"))
+    )
+
+
+def _target_facts(targets: dict[str, Any] | None) -> dict[str, str]:
+    if targets and targets["objects"] is not None:
+        empty = _count(targets["without_objects"], "image")
+        return {"objects": f"{targets['objects']:,}, at most {targets['most_objects']:,} in an image; {empty} without"}
+    if not (targets and targets["pixels"]):
+        return {}
+    total, largest = sum(targets["pixels"].values()), sorted(targets["pixels"].items(), key=lambda item: -item[1])
+    shares = ", ".join(f"{name} ({count / total:.1%})" for name, count in largest[:6])
+    return {"mask pixels": shares + ", ..." * (len(largest) > 6)}
+
+
+def counted(result: dict[str, Any]) -> str:
+    """Return what the table of classes counts, if that is not samples."""
+    targets = next((split["targets"] for split in result["splits"].values() if "targets" in split), None)
+    return "" if targets is None else " (masks that show it)" if targets["objects"] is None else " (objects)"
 
 
 def class_table(result: dict[str, Any]) -> dict[str, list[int]]:
@@ -139,7 +188,7 @@ def text_of(result: dict[str, Any]) -> str:
         width = max(map(len, facts))
         lines += ["", name, *(f"  {key:<{width}}  {value}" for key, value in facts.items())]
     if rows := list(class_table(result).items()):
-        lines += ["", "".join(f"{name:>9}" for name in result["splits"]) + "  class"]
+        lines += ["", "".join(f"{name:>9}" for name in result["splits"]) + f"  class{counted(result)}"]
         lines += ["".join(f"{n:>9,}" for n in counts) + f"  {label}" for label, counts in rows[:_CLASSES_IN_TEXT]]
         lines += _rest(len(rows) - _CLASSES_IN_TEXT)
     for title, entries in account_of(result).items():
@@ -165,6 +214,7 @@ def page_of(result: dict[str, Any], sheet: ContactSheet | None) -> str:
         headline=headline(result),
         facts={name: facts_of(split) for name, split in result["splits"].items()},
         classes=table,
+        counted=counted(result),
         largest=max((counts[0] for counts in table.values()), default=0) or 1,
         problems=list(problems_of(result)),
         account=account_of(result),

@@ -1,6 +1,7 @@
 """The objects of a set of images in flat arrays, whatever format they were read from, and what was wrong with them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,11 @@ class Problem(NamedTuple):
     about: str = BOXES  # BOXES matters to every task, and MASKS or KEYPOINTS to those that need them
 
 
+def joined_names(names: Iterable[str]) -> Bytes:
+    """Return file names as `Annotations` holds them."""
+    return np.frombuffer("\0".join(names).encode(errors="surrogatepass"), np.uint8)
+
+
 @dataclass(frozen=True)
 class Annotations:
     """Images and their objects. No array is written to, so workers share them, and they may lie in a mapped file.
@@ -45,6 +51,7 @@ class Annotations:
     flip_order: list[int] | None
     problems: list[Problem]
     assumed_encoding: str | None = None  # of text that was not Unicode
+    notes: list[str] = field(default_factory=list)  # how the files were read, where the format leaves a choice
 
     def names(self) -> list[str]:
         """Return each image's file name, as the annotations give it."""
@@ -65,6 +72,23 @@ class Annotations:
             of_objects={name: values[kept] for name, values in self.of_objects.items()},
             keypoints=self.keypoints[kept],
             outlines=self.outlines[kept],
+        )
+
+    def of_these(self, images: Indices) -> "Annotations":
+        """Return the annotations of some of the images, in this order."""
+        counts, names = np.diff(self.starts)[images], self.names()
+        starts, place = np.concatenate([[0], np.cumsum(counts)]), {old: new for new, old in enumerate(images.tolist())}
+        rows = np.repeat(self.starts[images] - starts[:-1], counts) + np.arange(starts[-1])
+        return replace(
+            self,
+            file_names=joined_names(names[index] for index in images),
+            sizes=self.sizes[images],
+            starts=starts,
+            of_images={name: values[images] for name, values in self.of_images.items()},
+            of_objects={name: values[rows] for name, values in self.of_objects.items()},
+            keypoints=self.keypoints[rows],
+            outlines=self.outlines[rows],
+            problems=[each._replace(image=place[each.image]) for each in self.problems if each.image in place],
         )
 
     def with_classes(self, classes: list[str]) -> "Annotations":

@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike, NDArray
 from stoker.conventions import BOXES, KEYPOINTS, LABELS, MASKS
 from stoker.kernels.array_types import Indices
 from stoker.kernels.targets.outlines import END_PART, FIFTHS, FIRST_PART, IS_RUNS
-from stoker.sources.annotated.annotations import NO_IMAGE, Annotations, Problem
+from stoker.sources.annotated.annotations import NO_IMAGE, Annotations, Problem, joined_names
+from stoker.storage.files import printable
 
 _FARTHEST = 1 << 20  # pixels; drawing walks along each edge
 _UNSOUND = np.iinfo(np.int32).min  # stands for a coordinate that is beyond that, or no number
@@ -19,6 +20,12 @@ _AT_ONCE = 1 << 20  # coordinates that are held as floats
 _ROUNDING = 0.02  # pixels; files give two decimals, and a far edge is the sum of two of them
 _NO_BOX = (math.nan,) * 4
 _MEND = "Correct or remove it."
+_LONGEST_SIDE = 1 << 24
+
+
+def stated_size(height: float, width: float) -> tuple[int, int] | None:
+    """Return the size that a file gives an image, unless it can be none. Tools write 0 where they do not know it."""
+    return (int(height), int(width)) if 1 <= height < _LONGEST_SIDE > width >= 1 else None
 
 
 class Builder:
@@ -46,9 +53,12 @@ class Builder:
     def __len__(self) -> int:
         return len(self._names)
 
-    def add_image(self, key: Hashable, file_name: str, size: tuple[int, int]) -> int:
-        """Add an image of this height and width, and return its index."""
-        self._images.append((key, file_name, size))
+    def add_image(self, key: Hashable, file_name: str, size: tuple[int, int] | None) -> int:
+        """Add an image of this height and width, and return its index. None says that its file cannot be read."""
+        if size is None:
+            found = f"the size of {printable(file_name)} is not given, and the image cannot be read"
+            self.add_problem(Problem("image of no known size", len(self._images), found, "Restore or remove it.", True))
+        self._images.append((key, file_name, size or (_LONGEST_SIDE, _LONGEST_SIDE)))
         return len(self._images) - 1
 
     def add_class(self, key: Hashable, name: str, keypoints: int = 0) -> None:
@@ -59,6 +69,11 @@ class Builder:
     def add_problem(self, problem: Problem) -> None:
         """Record what is wrong with an image or a file."""
         self._problems.append(problem)
+
+    def add_unreadable(self, image: int, file: str, error: Exception) -> None:
+        """Record that an image's own file of objects cannot be read. The error's last sentence is its remedy."""
+        found, _, remedy = str(error).rpartition(". ")
+        self.add_problem(Problem("file that cannot be read", image, f"{file}: {found}", remedy, True))
 
     def add_object(
         self, image: Hashable, label: Hashable, name: object, box: Sequence[float] | None, fields: Sequence[float] = ()
@@ -118,7 +133,9 @@ class Builder:
         self._numbers.frombytes(fifths.astype(np.int32).tobytes())
         self._corners = array("d")
 
-    def finish(self, of_images: Mapping[str, Any] | None = None, flip_order: list[int] | None = None) -> Annotations:
+    def finish(
+        self, of_images: Mapping[str, Any] | None = None, flip_order: list[int] | None = None, notes: Sequence[str] = ()
+    ) -> Annotations:
         """Return the annotations. `of_images` has further fields of the samples, each with a value for every image."""
         self._round_corners()
         sizes = np.array([size for _, _, size in self._images], np.int64).reshape(-1, 2)
@@ -134,9 +151,8 @@ class Builder:
         order = np.flatnonzero(is_sound)[np.argsort(images[is_sound], kind="stable")]
         fields = np.array(self._fields).reshape(len(self), len(self._types))
         further = {name: fields[order, n].astype(kind) for n, (name, kind) in enumerate(self._types.items())}
-        names = "\0".join(name for _, name, _ in self._images).encode(errors="surrogatepass")
         return Annotations(
-            file_names=np.frombuffer(names, np.uint8),
+            file_names=joined_names(name for _, name, _ in self._images),
             sizes=sizes,
             starts=np.searchsorted(images[order], np.arange(len(sizes) + 1)),
             of_images={name: np.asarray(values) for name, values in (of_images or {}).items()},
@@ -148,6 +164,7 @@ class Builder:
             classes=self._class_names,
             flip_order=flip_order,
             problems=[*self._problems, *(self._named(number, each, images) for number, each in self._noted)],
+            notes=list(notes),
         )
 
     def _named(self, number: int, problem: Problem, images: Indices) -> Problem:

@@ -19,6 +19,7 @@ import numpy as np
 from stoker.host.atomic import replacing
 from stoker.sources.annotated.annotations import Annotations, Problem
 from stoker.storage.cache import cache_folder, cache_key
+from stoker.storage.files import is_there
 from stoker.storage.remote.client import Url
 from stoker.storage.stamps import Stamps, stamp_of, tracking_reads, unchanged
 
@@ -28,13 +29,13 @@ _ALIGNMENT, _BLOCK_BYTES = 64, 1 << 20
 _TICK_S, _COARSE_TICK_S = 0.02, 2.0  # of file systems' clocks; the second where times are whole seconds
 
 
-def cached(identity: object, files: Sequence[Path], parse: Callable[[], Annotations]) -> Annotations:
+def cached(identity: object, files: Sequence[Path | str], parse: Callable[[], Annotations]) -> Annotations:
     """Return what `parse` makes of these files, from the cache if they and any others that it read are as they were.
 
     `identity` is made of text and numbers, and says which data this is and how it is read.
     """
     path = cache_folder() / "annotations" / f"{cache_key(identity)}.v{VERSION}.arrays"
-    versions = [[file.size, file.version] if isinstance(file, Url) else stamp_of(str(file)) for file in files]
+    versions = list(map(_version_of, files))
     digest = cache_key([list(map(str, files)), versions])
     with contextlib.suppress(*_UNUSABLE):
         return load(path, digest)
@@ -46,13 +47,20 @@ def cached(identity: object, files: Sequence[Path], parse: Callable[[], Annotati
         annotations = parse()
     for file in files:
         stamps.pop(os.path.abspath(str(file)), None)
-    if all(version and version[1] for version in versions):  # a server need not say when a file changes
+    if all(version[1] for version in versions if version):  # a server need not say when a file changes
         with contextlib.suppress(*_UNUSABLE):  # a full or read-only cache costs only time
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as out:
                 _write(out, annotations, digest, stamps)
             return load(path, digest)
     return annotations
+
+
+def _version_of(file: Path | str) -> list[Any]:
+    """Return what changes with a file, or nothing if it is absent."""
+    if isinstance(file, Url):
+        return [file.size, file.version] if is_there(file) else []
+    return stamp_of(str(file))
 
 
 def _wait_for_next_tick(stamps: list[Any]) -> None:

@@ -4,48 +4,52 @@ import contextlib
 import os
 import re
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 
+from stoker.errors import StokerError
 from stoker.sources.layout import class_folders, is_container, is_target_folder, split_in, words_in
 from stoker.sources.tables.lookup import evenly_spaced
 from stoker.storage.file_list import FileList
-from stoker.storage.files import entries, is_there, is_visible, may_list
-from stoker.storage.remote.client import Url
+from stoker.storage.files import entries, is_there
 
 _PROBES = 5
 
 
-def _scan(folder: Path, wants_folders: bool, most: int | None) -> list[str]:
-    if isinstance(folder, Url):
-        return entries(folder)[not wants_folders][:most] if may_list(folder) else []
-    with contextlib.suppress(OSError), os.scandir(folder) as scan:
-        names = (each.name for each in islice(scan, most) if each.is_dir() == wants_folders)
-        return sorted(filter(is_visible, names))
-    return []
+def _entries(folder: Path) -> tuple[list[str], list[str]]:
+    with contextlib.suppress(StokerError):  # the other layouts say why
+        return entries(folder)
+    return [], []
 
 
 def folders_in(folder: Path) -> list[str]:
     """Return the names of a folder's subfolders, or none if it cannot be listed."""
-    return _scan(folder, True, None)
+    return _entries(folder)[0]
 
 
-def some_files(folder: Path, most: int | None) -> list[str]:
-    """Return the names of the files among any `most` entries of a folder."""
-    return _scan(folder, False, most)
+def files_in(folder: Path, *suffixes: str) -> list[str]:
+    """Return the names of a folder's files that end in one of these, in small letters or capitals."""
+    endings = *suffixes, *map(str.upper, suffixes)
+    return [name for name in _entries(folder)[1] if name.endswith(endings)]
 
 
-def holds_masks(name: str) -> bool:
-    """Whether a folder's name says that its images are masks."""
+def some_files(folder: Path, most: int) -> list[str]:
+    """Return the names of a folder's first and last files, and of some between."""
+    names = _entries(folder)[1]
+    return [*names[:most], *names[most :: len(names) // most + 1], *names[-most:]]
+
+
+def holds_targets(name: str) -> bool:
+    """Whether a folder's name says that its files annotate images."""
     words = words_in(re.sub("(?i)annot$", " ann", name))  # as in CamVid's trainannot
-    return is_target_folder(" ".join(words)) and not {"depth", "depths"}.intersection(words)
+    is_named = is_target_folder(" ".join(words)) or not {"xml", "xmls"}.isdisjoint(words)
+    return is_named and {"depth", "depths"}.isdisjoint(words)
 
 
 def are_classes(root: Path) -> bool:
     """Whether a folder, or one of its splits, has class folders. It is then read by those, unless a task is given."""
     for folder in (root, *(root / name for name in folders_in(root) if split_in(name))):
         names = class_folders(folder) if len(folders_in(folder)) > 1 else []
-        if sum(not (split_in(name) or is_container(name) or holds_masks(name)) for name in names) > 1:
+        if sum(not (split_in(name) or is_container(name) or holds_targets(name)) for name in names) > 1:
             return True
     return False
 

@@ -11,18 +11,16 @@ import numpy as np
 from stoker.conventions import KEYPOINTS, MASKS
 from stoker.errors import DataError
 from stoker.formats.outlines import run_lengths
-from stoker.sources.annotated.annotations import Annotations, Problem
-from stoker.sources.annotated.builder import Builder
+from stoker.sources.annotated.annotations import Annotations
+from stoker.sources.annotated.builder import Builder, stated_size
 
-Measure = Callable[
-    [list[str], list[int]], list[tuple[int, int] | None]
-]  # the sizes of some of the images of these names
+# Gives the sizes of some of the images of these names.
+Measure = Callable[[list[str], list[int]], list[tuple[int, int] | None]]
 _FIELDS = {"area": np.float32, "iscrowd": np.int64}
 _UNREADABLE = TypeError, ValueError, OverflowError, LookupError
 _SIDE = re.compile(r"(?i:left|right)|(?<![A-Za-z])[LlRr](?![a-z])")
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 _TAKEN = object()  # stands for an object that is in the builder already
-_LONGEST_SIDE = 1 << 24
 
 
 def parse(text: str, name: str, measure: Measure) -> Annotations:
@@ -45,7 +43,7 @@ def parse(text: str, name: str, measure: Measure) -> Annotations:
     for key, category in categories.items():
         points = category.get("keypoints")
         builder.add_class(key, name_of(category), len(points) if isinstance(points, list) else 0)
-    ids = _add_images(builder, _rows(whole, "images"), name, measure)
+    ids = _add_images(builder, _rows(whole, "images"), measure)
     return builder.finish({"image_id": ids}, _flip_order(list(categories.values())))
 
 
@@ -143,7 +141,7 @@ def _add_outline(builder: Builder, outline: Any) -> None:
         builder.add_polygon(_as_numbers(polygon))
 
 
-def _add_images(builder: Builder, rows: list[dict[str, Any]], file: str, measure: Measure) -> Any:
+def _add_images(builder: Builder, rows: list[dict[str, Any]], measure: Measure) -> Any:
     """Add the images, and return their ids."""
     names, sizes = [], list[tuple[int, int] | None]()
     for row in rows:
@@ -151,17 +149,13 @@ def _add_images(builder: Builder, rows: list[dict[str, Any]], file: str, measure
         if not (isinstance(name, str) and name and "id" in row) or "\0" in name:
             raise DataError(f'the image {row!r:.120} lacks its "id" or its "file_name". Mend or remove it.')
         names.append(name.replace("\\", "/"))
-        height, width = _number(row.get("height"), 0), _number(row.get("width"), 0)
-        sizes.append((int(height), int(width)) if 1 <= height < _LONGEST_SIDE > width >= 1 else None)
+        sizes.append(stated_size(_number(row.get("height"), 0), _number(row.get("width"), 0)))
     if unknown := [n for n, size in enumerate(sizes) if size is None]:
         for n, size in zip(unknown, measure(names, unknown), strict=True):
             sizes[n] = size
     keys = [_key(row["id"]) for row in rows]
     for key, name, size in zip(keys, names, sizes, strict=True):
-        index = builder.add_image(key, name, size or (_LONGEST_SIDE, _LONGEST_SIDE))
-        if size is None:
-            found = f"{file} gives no size for {name}, and the image cannot be read"
-            builder.add_problem(Problem("image of no known size", index, found, "Restore or remove it.", True))
+        builder.add_image(key, name, size)
     are_numbers = all(isinstance(key, int) and abs(key) < 2**63 for key in keys)
     return np.array(keys, np.int64) if are_numbers else np.array([str(row["id"]) for row in rows])
 

@@ -5,22 +5,17 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from stoker.data.subsets import merge_classes
 from stoker.errors import DataError, StokerError, UsageError, warn
-from stoker.formats.images.decoding import Decoding
-from stoker.formats.images.masks import shown_size
-from stoker.formats.text import decoded, warn_if_assumed
-from stoker.sources.annotated import coco
 from stoker.sources.annotated.annotations import POSES, Annotations
-from stoker.sources.annotated.caching import cached
-from stoker.sources.annotated.places import are_classes, files_beside, folders_in, some_files
+from stoker.sources.annotated.layouts import coco
+from stoker.sources.annotated.layouts.places import are_classes, files_beside, files_in, folders_in
+from stoker.sources.annotated.layouts.reading import Reader
 from stoker.sources.annotated.samples import AnnotatedSamples, of_annotations
 from stoker.sources.collection import Collection, Usage
-from stoker.sources.image_files import ImageFiles
 from stoker.sources.layout import is_container, split_in
 from stoker.sources.options import Options
 from stoker.storage.files import printable, read_range, reading, version_of
@@ -57,7 +52,7 @@ def _candidates(root: Path) -> Iterator[tuple[Path, str]]:
     names = folders_in(root)
     inner = [name for name in names if name.lower().startswith("annot") or split_in(name)]
     for folder in (root, *(root / name for name in inner)):
-        files = [name for name in some_files(folder, None) if name.lower().endswith(".json")]
+        files = files_in(folder, ".json")
         for name in files if len(files) <= _MOST_FILES else ():  # or else each image has its own
             own = split_in(folder.name) if folder != root else None
             yield folder / name, own or split_in(name[: -len(".json")]) or "train"
@@ -126,26 +121,17 @@ def _load(files: list[Path], of_splits: list[Path], options: Options) -> Annotat
 
 
 def _read(file: Path, options: Options) -> Annotations:
-    decoding, name = options.decoding or Decoding(), printable(file)
+    reader = Reader(options)
 
     def measure(names: list[str], wanted: list[int]) -> list[tuple[int, int] | None]:
-        images = ImageFiles(files_beside(names, _image_folders(file, options))[0], decoding, options.remote)
-        sizes: dict[int, tuple[int, int]] = {}
-        for index in wanted:
-            with contextlib.suppress(DataError):
-                sizes[index] = shown_size(images.encoded(index), decoding.exif)
-        return list(map(sizes.get, wanted))
+        images = files_beside(names, _image_folders(file, options))[0]
+        return [reader.size(images.path(index)) for index in wanted]
 
     def parse() -> Annotations:
         with reading(file):
-            text, assumed = decoded(file.read_bytes(), options.encoding)
-            annotations = coco.parse(text, name, measure)
-        return replace(annotations, assumed_encoding=assumed)
+            return coco.parse(reader.decoded(file.read_bytes()), printable(file), measure)
 
-    identity = "coco", str(file.resolve()), name, options.encoding, decoding.exif, str(options.root)
-    annotations = cached(identity, [file], parse)
-    warn_if_assumed(annotations.assumed_encoding, name)
-    return annotations
+    return reader.cached(file, ("coco", str(options.root)), [str(file)], parse)
 
 
 def _classes_in(file: Path, options: Options) -> list[str]:

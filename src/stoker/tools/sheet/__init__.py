@@ -1,0 +1,1 @@
+"""The pictures on the page of `stoker inspect`."""
