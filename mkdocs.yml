@@ -79,6 +79,7 @@ nav:
       - reference/determinism.md
       - reference/vision.md
       - reference/layouts.md
+      - reference/annotations.md
       - reference/shards.md
       - reference/public-datasets.md
       - reference/limits.md

@@ -72,7 +72,7 @@ def test_splits_by_id_are_named_and_open_by_their_number(tmp_path):
 def test_splits_below_a_folder_of_images_are_not_merged(tmp_path):
     files(tmp_path / "images", ["train/a.jpg", "train/b.jpg", "train/c.jpg", "val/d.jpg", "val/e.jpg"])
     for name in ("train/a", "train/b", "train/c", "val/d", "val/e"):
-        write(tmp_path / f"labels/{name}.txt", ["0 0.5 0.5 0.2 0.2"])
+        write(tmp_path / f"labels/{name}.txt", ["Car 0.5 0 1.2 4 4 8 8"])
     assert levels_and_classes(warned(r"labels/train/\*.txt", tmp_path)) == [(0, None), (10, None), (20, None)]
     assert levels_and_classes(stoker.open(tmp_path, split="val", format="folder")) == [(30, None), (40, None)]
 

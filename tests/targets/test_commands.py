@@ -12,6 +12,7 @@ import pytest
 import torch
 from bs4 import BeautifulSoup
 from PIL import Image
+from public_layouts import LAYOUTS
 from scenes import annotation, coco_file, voc_object, voc_xml, with_files, write
 from support import ROOT, class_folders, noise, photo, plain, real, save
 
@@ -119,10 +120,15 @@ def test_pack_keeps_the_targets(tmp_path, command, format, task):
     assert packed.classes == data.classes
     for own, theirs in zip(data, packed, strict=True):
         assert plain({name: np.asarray(theirs[name]) for name in own}) == plain({n: np.asarray(own[n]) for n in own})
+    if task != "segmentation":
+        assert [len(each) for each in packed.batch(3)[0]["boxes"]] == [1, 0, 2]
+        assert "only classifies" in command("train", "packed", status=1)
 
 
 def test_bench_measures_a_task(tmp_path, command):
     coco_file(tmp_path / "set/coco.json", [annotation(1, 1)])
+    quick = "--seconds", 0.01, "--workers", 0, "--batch-size", 2, "--size", 8
+    assert "move targets" in command("bench", "set", "--task", "instances", *quick)
     assert "has no keypoints" in command("bench", "set", "--task", "keypoints", status=1)
 
 
@@ -138,3 +144,20 @@ def test_the_examples_learn(tmp_path, monkeypatch, capsys, name, data):
     losses = list(map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out)))
     assert (len(losses), losses[-1] < losses[0]) == (3, True)
     assert torch.load(tmp_path / "model.pt")
+
+
+@pytest.mark.filterwarnings("error::stoker.StokerWarning")
+@pytest.mark.parametrize(
+    ("name", "tasks"),
+    [
+        ("Pascal VOC 2012", {None: "boxes", "segmentation": "mask"}),
+        ("YOLO coco8", {None: "boxes"}),
+        ("COCO 2017", {None: "boxes", "instances": "masks", "keypoints": "keypoints"}),
+        ("Carvana", {None: "mask"}),
+    ],
+)
+def test_public_datasets_give_their_targets(tmp_path, name, tasks):
+    truth = LAYOUTS[name](tmp_path)
+    assert len(stoker.open(tmp_path)) == len(truth.splits["train"])
+    for task, field in tasks.items():
+        assert field in stoker.open(tmp_path, task=task)._recipe.source.columns

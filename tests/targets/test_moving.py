@@ -1,6 +1,7 @@
 """Targets move with their image: as torchvision and Pillow move them, and alike with and without fusion."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -242,6 +243,24 @@ def test_padding_is_no_class(make):
         result = one(sample, *steps)
         assert set(np.unique(result["mask"])) == {3, fill}
         assert np.array_equal(result["masks"].any(axis=0), result["mask"] == 3)
+
+
+def test_torchvisions_arguments_for_targets():
+    from torchvision import tv_tensors
+
+    sample, fill = scene(8, 8, 2), {tv_tensors.Image: (1, 2, 3), "others": 99}
+    for make in (partial(v.Pad, 3), partial(v.RandomCrop, 14, 3), partial(v.RandomRotation, (45, 45))):
+        result = one(sample, make(fill=fill), v.SanitizeBoundingBoxes(labels_getter=lambda each: each["labels"]))
+        assert (result["image"][0, 0].tolist(), result["mask"][0, 0]) == ([1, 2, 3], 99)
+    result = one(sample, v.RandomZoomOut({tv_tensors.Mask: 77}, (2, 2), 1))
+    assert (result["mask"] == 77).sum() == 3 * 64
+
+
+def test_a_mask_that_is_not_marked_as_one_is_never_left_behind_in_silence():
+    sample = {"image": noise(8, 8, 3), "parts": Image.fromarray(noise(8, 8) % 6 * 40)}
+    with pytest.warns(stoker.StokerWarning, match="parts"):
+        one(sample, v.Resize(13))
+    assert set(np.unique(one(sample, v.Fields(parts="mask"), v.Resize(13))["parts"])) == set(range(0, 240, 40))
 
 
 def test_a_fill_that_cannot_be_meant_is_told():

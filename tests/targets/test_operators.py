@@ -168,8 +168,12 @@ def test_objects_are_listed_whether_or_not_a_batch_has_equal_counts():
 
 
 def test_objects_are_listed_even_if_every_image_has_as_many():
-    samples = [{"image": noise(4, 4, 3), "boxes": BOXES, "labels": np.arange(3)}] * 4
-    for data in (stoker.source(samples), stoker.source(samples).map(v.Pad(1), dict), stoker.source(deque(samples))):
+    samples = [{"image": noise(12, 12, 3), "boxes": BOXES, "labels": np.arange(3)}] * 4
+    for data in (
+        stoker.source(samples),
+        stoker.source(samples).map(v.CenterCrop(12), dict),
+        stoker.source(deque(samples)),
+    ):
         for batch in (data.batch(4)[0], *epoch(data.batch(4), workers=0)):
             assert plain([batch["boxes"], batch["labels"]]) == plain([[np.asarray(BOXES)] * 4, [np.arange(3)] * 4])
         assert data.batch(4, pad=0)[0]["boxes"].shape == (4, 3, 4)
@@ -236,7 +240,7 @@ def test_batches_train_segformer(tmp_path):
         (lambda: v.Fields(flip_order=[1, 2, 0]), "in pairs"),
         (lambda: v.RandomZoomOut(side_range=(0.5, 2)), "from 1"),
         (lambda: v.RandomShortestSize([]), "empty"),
-        (lambda: v.SanitizeBoundingBoxes(labels_getter=len), "needs no labels_getter"),
+        (lambda: v.Pad(1, {"mask": 3}), "The keys of fill"),
         (lambda: stoker.source([{"image": noise(8, 8, 3)}]).map(v.RandomIoUCrop())[0], 'needs "boxes"'),
         (lambda: tiles(2).map(v.SanitizeBoundingBoxes(tighten=True))[0], 'needs "masks"'),
         (

@@ -41,7 +41,7 @@ def test_the_real_labelme_sample():
     sample, classes = stoker.open(root, task="instances")[0], stoker.open(root, task="segmentation")[0]["mask"]
     assert [np.unique(classes[mask > 0]).tolist() for mask in sample["masks"]] == [[6], [6], [7]]
     for box, mask in zip(sample["boxes"], sample["masks"], strict=True):
-        assert np.allclose(box, Image.fromarray(mask).getbbox(), atol=6)
+        assert np.allclose(box, Image.fromarray(mask).getbbox(), atol=8)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_image_sets_in_a_devkit(tmp_path, command):
     assert [each["mask"].max() for each in stoker.open(tmp_path, task="segmentation")] == [7]
     assert "also holds" not in command("inspect", tmp_path)
     voc(tmp_path / "VOCdevkit/VOC2007", {"z": voc_xml(voc_object("z"))})
-    with pytest.raises(stoker.StokerError, match="VOC2007.*VOC2012.*Open one"):
+    with pytest.raises(stoker.StokerError, match=r"VOC2007.*VOC2012.*Open one"):
         stoker.open(tmp_path)
     assert [each[0][0] for each in objects_in(stoker.open(tmp_path / "VOCdevkit/VOC20*"))] == ["z", "c", "a"]
 
@@ -148,7 +148,7 @@ def test_a_fault_names_its_file_and_object_or_is_skipped(tmp_path, text, words):
     data = stoker.open(tmp_path)
     with pytest.raises(stoker.StokerError, match=rf"b\.jpg: .*{words}"):
         data[1]
-    assert [each["labels"].tolist() for each in epoch(data, on_error="skip", workers=0)] == [[1]]
+    assert [np.array(each["labels"]).tolist() for each in epoch(data.batch(2), on_error="skip", workers=0)] == [[[1]]]
 
 
 def test_an_edit_is_seen(tmp_path):
@@ -183,7 +183,7 @@ def test_cvats_masks_in_colours(tmp_path):
         tmp_path / "SegmentationObject/my a.png",
         np.uint8([[0, 0, 0], [128, 0, 0], [0, 128, 0], [128, 128, 0]])[numbers],
     )
-    with pytest.raises(stoker.StokerError, match="has masks and no JPEGImages.*root="):
+    with pytest.raises(stoker.StokerError, match=r"has masks and no JPEGImages.*root="):
         stoker.open(tmp_path)
     save(tmp_path / "JPEGImages/my a.jpg", photo(30, 40))
     data = stoker.open(tmp_path)

@@ -130,6 +130,19 @@ def test_polygons_for_each_task(tmp_path):
         data[1]
 
 
+def test_the_thin_lines_that_join_parts_and_holes_are_not_drawn(tmp_path):
+    outer, hole, apart = (
+        [2, 2, 20, 2, 20, 20, 2, 20, 2, 2],
+        [8, 8, 8, 14, 14, 14, 14, 8, 8, 8],
+        [30, 5, 36, 5, 36, 9, 30, 9],
+    )
+    corners = np.reshape([*outer, *hole, 2, 2, 20, 2, *apart, 30, 5, 20, 2], (-1, 2)) / (40, 30)
+    expected = np.zeros((1, 30, 40), np.uint8)
+    expected[0, 2:20, 2:20], expected[0, 8:14, 8:14], expected[0, 5:9, 30:36] = 1, 0, 1
+    with_files(tmp_path, {"a": " ".join(map(str, [0, *corners.ravel()]))})
+    assert plain(stoker.open(tmp_path, task="instances")[0]["masks"]) == plain(expected)
+
+
 def test_labels_are_for_the_upright_photo(tmp_path):
     (exif := Image.Exif())[0x0112] = 6
     save(with_files(tmp_path, {"a": ROW}) / "images/a.jpg", photo(40, 30), exif=exif)
@@ -166,7 +179,7 @@ def test_a_fault_names_its_file_and_line_or_is_skipped(tmp_path, row, words):
     data = stoker.open(tmp_path)
     with pytest.raises(stoker.StokerError, match=rf"b\.jpg: .*line 2 of .*b\.txt .*{words}"):
         data[1]
-    assert len(epoch(data, on_error="skip", workers=0)) == 1
+    assert len(epoch(data.batch(2), on_error="skip", workers=0)[0]["boxes"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -200,13 +213,13 @@ def test_one_label_file_for_two_images(tmp_path):
         stoker.open(tmp_path)[0]
 
 
-@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 def test_class_folders_and_captions_are_no_labels(tmp_path):
     class_folders(tmp_path / "a/train", each=1)
     write(tmp_path / "a/data.yaml", "train: train\n" + NAMES)
     assert [each["label"] for each in stoker.open(tmp_path / "a")] == [0, 1]
     with_files(tmp_path / "b", {"a": "2 dogs", "b": "1 cat"}, "{}.jpg", "{}.txt")
-    assert list(stoker.open(tmp_path / "b")[0]) == ["image"]
+    with pytest.warns(stoker.StokerWarning, match="annotations that are not used"):
+        assert list(stoker.open(tmp_path / "b")[0]) == ["image"]
 
 
 def test_samples_are_the_same_from_a_url_a_cache_and_other_processes(tmp_path, forks):

@@ -12,7 +12,7 @@ import numpy as np
 
 from stoker.classifier.settings import Settings
 from stoker.classifier.splits import HELD_OUT, Splits, hold_out
-from stoker.conventions import IMAGE
+from stoker.conventions import IMAGE, USUAL_KINDS, object_count
 from stoker.data.dataset import Dataset, source
 from stoker.data.spec.recipe import Recipe
 from stoker.data.spec.sources import RecordStream, Reiterable
@@ -139,6 +139,8 @@ def record_splits(settings: Settings, options: Options) -> Splits:
         raise DataError(f"{name} holds no records. Check the data.")
     if not isinstance(first := preview[0], Mapping) or label_among(list(first)) is None:
         raise DataError(f"{name} has no labels. Training needs records with a field such as label or labels.")
+    if IMAGE in first and "label" not in first and object_count(first, USUAL_KINDS) is not None:
+        raise DataError(f"{name} has labels for objects, and none for whole images. stoker train only classifies.")
     if classes is None and settings.classes is None and isinstance(stream, RecordStream):
         if isinstance(stream, StreamedRecords):
             classes = list(numbered_classes(stream.labels()) or ())

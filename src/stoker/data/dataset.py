@@ -19,7 +19,7 @@ from stoker.data.plan.shuffle_check import check_blocks
 from stoker.data.plan.stream_plan import Plan, StreamPlan, plan_for, streamed
 from stoker.data.spec.arguments import whole_number
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
-from stoker.data.spec.kinds import object_fields
+from stoker.data.spec.kinds import object_fields, parses_objects
 from stoker.data.spec.recipe import Batch, Filter, Map, Operator, Placed, Recipe, is_idle, parses
 from stoker.data.spec.sources import RecordStream, wrap
 from stoker.data.spec.steps import ENDLESS, Step, StreamStep
@@ -156,7 +156,7 @@ class Dataset:
         if pad is not None and (isinstance(pad, bool) or not isinstance(pad, Real) or collate is not None):
             raise UsageError(f"pad takes the number to fill arrays up with, and no collate beside it, not {pad!r}.")
         if pad is None and any(parses(step) for _, steps in self._recipe.paths() for step in steps):
-            pad = 0
+            pad = None if parses_objects(self._recipe) else 0
         objects = object_fields(self._recipe)
         return self._then(Batch(whole_number("The batch size", n, 1), bool(drop_last), collate, pad, objects))
 

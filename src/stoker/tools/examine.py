@@ -63,6 +63,7 @@ def _facts_of(name: str, sample: Any) -> SampleFacts:
         fields[IMAGE] = image = decode(data, column.decoding, name)
         format = "{0.format} {0.mode}".format(pillow.opened(data))
     kinds = tuple((str(field), _kind(value, field == IMAGE)) for field, value in fields.items())
+    targets = facts_of_targets(fields)
     given = fields.pop(label_among(list(fields)) or "label", None)
     label = int(given) if isinstance(given, int | np.number) and float(given).is_integer() else None
     if not (isinstance(image, np.ndarray) and image.ndim == 3 and image.size):
@@ -76,7 +77,7 @@ def _facts_of(name: str, sample: Any) -> SampleFacts:
     moments = np.array([values.mean(axis=1), np.einsum("cp,cp->c", values, values) / values.shape[1]])
     colour = bool((values[1:] != values[0]).any())
     size = planes.shape[1], planes.shape[2]
-    return SampleFacts(name, _digest([image]), label, kinds, size, format, moments, colour, facts_of_targets(fields))
+    return SampleFacts(name, _digest([image]), label, kinds, size, format, moments, colour, targets)
 
 
 def _kind(value: Any, any_size: bool) -> str:

@@ -1,6 +1,7 @@
 """Reading operators' arguments in every form that torchvision takes."""
 
 import math
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -11,6 +12,7 @@ from stoker.data.spec.arguments import whole_number
 from stoker.errors import UsageError
 from stoker.kernels.image import taps
 
+Fill = float | Sequence[float] | Mapping[Any, Any]
 _INTERPOLATIONS: dict[str | int, str] = {
     **{name: name for name in ("nearest", "bilinear", "bicubic")},
     "nearest-exact": "nearest",
@@ -93,6 +95,17 @@ def fill_values(fill: Any) -> tuple[float, ...]:
 def mask_fill_value(value: Any) -> float | None:
     """Check a `mask_fill` argument."""
     return None if value is None else numbers("mask_fill", value, (1,), -math.inf, math.inf)[0]
+
+
+def fills(fill: Any, mask_fill: Any) -> tuple[tuple[float, ...], float | None]:
+    """Check `fill` and `mask_fill`. As in torchvision, `fill` may be a dict with the value for each type of input."""
+    if isinstance(fill, Mapping):
+        by_name = {getattr(kind, "__name__", kind): value for kind, value in fill.items()}
+        if odd := by_name.keys() - {"Image", "Tensor", "Video", "Mask", "BoundingBoxes", "KeyPoints", "others"}:
+            raise UsageError(f'The keys of fill are types such as tv_tensors.Mask, or "others", not {odd.pop()!r}.')
+        fill = next((by_name[name] for name in ("Image", "Tensor", "Video", "others") if name in by_name), 0)
+        mask_fill = by_name.get("Mask", by_name.get("others")) if mask_fill is None else mask_fill
+    return fill_values(fill), mask_fill_value(mask_fill)
 
 
 def per_channel(name: str, values: Any, channels: int) -> NDArray[np.float64]:

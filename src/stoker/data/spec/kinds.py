@@ -32,6 +32,11 @@ def object_fields(recipe: Recipe) -> ObjectFields:
     return ObjectFields(kinds, vary, all(_are_dense(source, steps, kinds) for source, steps in recipe.paths()))
 
 
+def parses_objects(recipe: Recipe) -> bool:
+    """Whether records are known to hold objects, which padding with 0 would add to."""
+    return any(getattr(_operator_of(step), "_gives_objects", False) for _, steps in recipe.paths() for step in steps)
+
+
 def _are_dense(source: Any, steps: tuple[Step, ...], kinds: Mapping[str, str]) -> bool:
     """Whether the objects' fields are arrays of the whole dataset, which no user's function has had."""
     columns = [each for name, each in getattr(source, "columns", {}).items() if kinds.get(name) in OBJECT_KINDS]

@@ -1,6 +1,6 @@
 """Annotated images as a source: the columns of each task, and the checks that an image fits what is said of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -144,11 +144,16 @@ class _Check:
         self.source.check(row if self.indices is None else int(self.indices[row]), size, self.masks)
 
 
-def of_annotations(annotations: Annotations, files: FileList, options: Options, where: str) -> AnnotatedSamples:
-    """Return the source of these images with the targets of the user's task. `where` names the annotations."""
+def of_annotations(
+    annotations: Annotations, files: FileList, options: Options, where: str, more_tasks: Collection[str] = ()
+) -> AnnotatedSamples:
+    """Return the source of these images with the targets of the user's task. `where` names the annotations.
+
+    `more_tasks` are those that other files of the dataset serve.
+    """
     task = options.task or DETECTION
     if not annotations.has(needed := TASKS[task]):
-        offered = [name for name, kind in TASKS.items() if annotations.has(kind)]
+        offered = [name for name, kind in TASKS.items() if annotations.has(kind) or name in more_tasks]
         raise UsageError(f"task={task!r} needs {needed}, and {where} has no {needed}. Its tasks are {offered}.")
     if needed == MASKS:  # an object that has lost its whole outline to a blemish
         annotations = annotations.only(annotations.outlines[:, FIRST_PART] < annotations.outlines[:, END_PART])

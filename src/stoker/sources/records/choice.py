@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.conventions import BOXES, LABELS
 from stoker.data.source import value_at
 from stoker.errors import DataError
 from stoker.formats.fields import ABSENT, ParsedFields
@@ -51,9 +52,18 @@ class FieldChoice:
         """The fields that stay in a sample beside its image and its label."""
         return {*self.columns, *self.stored.values()}
 
+    @property
+    def has_objects(self) -> bool:
+        """Whether the records were packed from samples with boxes, whose "labels" are those of their objects."""
+        return {BOXES, LABELS} <= set(self.stored.values())
+
     def label_in(self, names: Sequence[str]) -> str | None:
         """Return the field of a parsed table that holds the label."""
-        return label_among(names) if self.label is None else "label" if self.label else None
+        if self.label is not None:
+            return "label" if self.label else None
+        return label_among(
+            [name for name in names if name != LABELS] if LABELS in names and self.has_objects else names
+        )
 
     def with_named_members(self, members: dict[str, Any]) -> dict[str, Any]:
         """Return the members of a tar's sample, with the chosen ones under the names that they were asked for by.

@@ -22,7 +22,7 @@ from stoker.formats.images.encoded import EncodedList
 from stoker.formats.tar import KEY
 from stoker.ragged import RaggedColumn
 from stoker.sources.layout import is_image
-from stoker.sources.records.choice import FieldChoice, label_among, values_in
+from stoker.sources.records.choice import FieldChoice, values_in
 
 IMAGE_FIELDS = "image/encoded", "image", "image_raw", "encoded", "img"
 _TITLES = {"example": "tf.train.Example", "tensors": "RecordIO-protobuf record"}
@@ -74,6 +74,10 @@ class Parse(Operator):
             raise UsageError("These records are parsed already. Open them with raw=True, or leave parse out.")
         return _Parsing(chain[0][0])
 
+    @property
+    def _gives_objects(self) -> bool:
+        return self.choice.has_objects
+
     def table_of(self, records: RaggedColumn | list[Any], place: Place | None = None) -> ParsedFields:
         """Parse records into columns. `place` may give the memory for a column. Bad records are noted in the table."""
         looks = (kind_of(records[i]) for i in range(len(records)))
@@ -96,7 +100,7 @@ class Parse(Operator):
     def _worth_reading(self, names: list[str]) -> list[str]:
         """Return the fields to parse. Of a labelled image, those are its image, its label and the ones asked for."""
         image = self.image_field or IMAGE_FIELDS[0]
-        labels = [label_among(names)] if self.choice.label is None else self.choice.labels
+        labels = [self.choice.label_in(names)] if self.choice.label is None else self.choice.labels
         if not (self.decoding and image in names and any(labels)):
             return names
         return [name for name in names if name in {image, *labels, *self.schema.names, *self.choice.kept}]

@@ -50,7 +50,7 @@ class RandomAffine(WarpOperator):
         scale: Sequence[float] | None = None,
         shear: float | Sequence[float] | None = None,
         interpolation: Any = None,
-        fill: float | Sequence[float] = 0,
+        fill: arguments.Fill = 0,
         center: Sequence[float] | None = None,
         *,
         subpixel: bool = False,
@@ -73,8 +73,7 @@ class RandomAffine(WarpOperator):
         self._arguments["interpolation"], self._bilinear = interpolation, interpolation == "bilinear"
         self._centre = None if center is None else arguments.numbers("center", center, (2,), -math.inf, math.inf)
         self._border = _FILL_MODES[one_of("fill_mode", fill_mode, list(_FILL_MODES))]
-        self._fill, self._subpixel = arguments.fill_values(fill), bool(subpixel)
-        self._mask_fill = arguments.mask_fill_value(mask_fill)
+        (self._fill, self._mask_fill), self._subpixel = arguments.fills(fill, mask_fill), bool(subpixel)
 
     def _draw(self, keys: Keys, height: int, width: int) -> affine.Matrices:
         ranges = self._ranges.copy()
@@ -102,7 +101,7 @@ class RandomRotation(RandomAffine):
         interpolation: Any = "nearest",
         expand: bool = False,
         center: Sequence[float] | None = None,
-        fill: float | Sequence[float] = 0,
+        fill: arguments.Fill = 0,
         *,
         mask_fill: float | None = None,
     ) -> None:

@@ -40,8 +40,8 @@ def _margins(padding: Size) -> tuple[int, int, int, int]:
     return top, left, bottom, right
 
 
-def _padding(mode: str, fill: Any) -> Padding:
-    return Padding(_PADDING_MODES[one_of("padding_mode", mode, list(_PADDING_MODES))], arguments.fill_values(fill))
+def _padding(mode: str, fill: tuple[float, ...]) -> Padding:
+    return Padding(_PADDING_MODES[one_of("padding_mode", mode, list(_PADDING_MODES))], fill)
 
 
 class Resize(Resizer):
@@ -102,13 +102,13 @@ class Pad(ImageOperator):
     def __init__(
         self,
         padding: Size,
-        fill: float | Sequence[float] = 0,
+        fill: arguments.Fill = 0,
         padding_mode: str = "constant",
         *,
         mask_fill: float | None = None,
     ) -> None:
+        fill, self._mask_fill = arguments.fills(fill, mask_fill)
         self._margins, self._padding = _margins(padding), _padding(padding_mode, fill)
-        self._mask_fill = arguments.mask_fill_value(mask_fill)
 
     def _add_to(self, chain: Chain, salt: int) -> None:
         chain.pad(self._padding, self._mask_fill, w.PAD, *self._margins)
@@ -136,12 +136,12 @@ class RandomCrop(ImageOperator):
         size: Size,
         padding: Size | None = None,
         pad_if_needed: bool = False,
-        fill: float | Sequence[float] = 0,
+        fill: arguments.Fill = 0,
         padding_mode: str = "constant",
         *,
         mask_fill: float | None = None,
     ) -> None:
-        self._mask_fill = arguments.mask_fill_value(mask_fill)
+        fill, self._mask_fill = arguments.fills(fill, mask_fill)
         self._size = arguments.size_pair(size)
         self._margins = *_margins(0 if padding is None else padding), *(self._size if pad_if_needed else (0, 0))
         self._padding = _padding(padding_mode, fill)

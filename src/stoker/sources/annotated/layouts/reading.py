@@ -19,6 +19,8 @@ from stoker.storage.remote.client import Url
 from stoker.storage.stamps import track_read
 
 _HEAD_BYTES = 1 << 16
+# A declaration that reads as ASCII is not in UTF-16, whatever it says.
+_DECLARATION = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["'](?!utf)([\w.-]+)""", re.IGNORECASE)
 
 
 def split_lines(text: str) -> list[str]:
@@ -64,11 +66,11 @@ class Reader:
         return self.decoded(self.data(path))
 
     def decoded(self, data: bytes) -> str:
-        """Return bytes as text. If they are not Unicode, an XML declaration may say what they are."""
-        text, assumed = decoded(data, self._options.encoding)
-        if assumed and (declared := re.match(r"\s*<\?xml[^>]*encoding\s*=\s*[\"']([\w.-]+)", text)):
+        """Return bytes as text, in the encoding that the user names, or else an XML declaration that fits them."""
+        if not self._options.encoding and (declared := _DECLARATION.match(data)):
             with contextlib.suppress(DataError, LookupError):
-                text, assumed = decoded(data, declared[1])
+                return decoded(data, declared[1].decode()).text
+        text, assumed = decoded(data, self._options.encoding)
         self._assumed = self._assumed or assumed
         return text
 

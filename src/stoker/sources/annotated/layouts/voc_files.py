@@ -113,10 +113,12 @@ class _Dataset:
 
     @cached_property
     def _lists(self) -> tuple[dict[str, Path], bool]:
-        """The list of each split, and whether they are this task's own, so that each image in them must have its file."""
-        sets = _by_name(top) if (top := _by_name(self.root).get("imagesets")) and len(self.sides) == 1 else {}
+        """The list of each split, and whether they are this task's own, whose images must all have their file."""
+        if len(self.sides) > 1 or (top := _by_name(self.root).get("imagesets")) is None:
+            return {}, False
+        sets = _by_name(top)
         wanted, other = ("segmentation", "main") if self._has_masks else ("main", "segmentation")
-        for folder in filter(None, (sets.get(wanted), top and len(self.sides) == 1 and top, sets.get(other))):
+        for folder in filter(None, (sets.get(wanted), top, sets.get(other))):
             stems = {name[: -len(".txt")]: folder / name for name in files_in(folder, ".txt")}
             # Beside train.txt, dog_train.txt says which of its images have a dog.
             own = [stem for stem in stems if not any(stem.endswith(f"_{each}") for each in stems)]
@@ -201,7 +203,7 @@ class _Dataset:
         place = {image: n for n, image in enumerate(self._items)}
         annotations = self._annotations.of_these(np.array([place[image] for image in images]))
         annotations = replace(annotations, problems=[*faults_of(pairs), *annotations.problems, *left])
-        return of_annotations(annotations, file_list(images), self.options, where)
+        return of_annotations(annotations, file_list(images), self.options, where, self.masks)
 
     def _files_by_image(self, sides: list[Sides], suffix: str | None) -> dict[str, str]:
         return {each.image: each.file for own in sides for each in paired(own, suffix, "file")[0]}

@@ -11,7 +11,7 @@ from stoker.errors import DataError
 from stoker.sources.annotated.layouts.legends import MOST_CLASSES, names_in, numbered, whole_number
 from stoker.sources.annotated.layouts.reading import head_of, split_lines, text_of
 from stoker.sources.collection import split_named
-from stoker.sources.layout import split_in
+from stoker.sources.layout import is_container, split_in
 from stoker.sources.options import Options
 from stoker.storage.files import reading
 from stoker.storage.remote.client import Url
@@ -159,7 +159,7 @@ def located(written: str, bases: Sequence[Path], is_base: bool = False, inside_f
     """Return what a path in a dataset's file leads to, if it is there.
 
     Exports begin paths with `../` or `data/`, or with a folder of another machine, so their ends are tried too. An end
-    keeps the folder that names a split.
+    keeps the folders that name a split and its images.
     """
     written = written.replace("\\", "/")
     parts = [part for part in written.split("/") if part not in ("", ".")]
@@ -167,6 +167,7 @@ def located(written: str, bases: Sequence[Path], is_base: bool = False, inside_f
     whole = [joined(base, parts) for base in bases] if not is_absolute else []
     whole += [Path(written)] if is_absolute and not isinstance(bases[0], Url) else []
     last = max((n for n in range(max(0, len(parts) - 3), len(parts)) if split_in(parts[n])), default=len(parts) - 1)
+    last -= last > 0 and is_container(parts[last - 1]) and parts[last - 1] != "data"
     ends = [] if is_base else [joined(base, parts[n:]) for n in range(1, last + 1) for base in bases]
     candidates = [*ends, *whole] if inside_first and parts[:1] == [".."] else [*whole, *ends]
     return next(

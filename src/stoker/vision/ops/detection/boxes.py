@@ -87,7 +87,7 @@ class SanitizeBoundingBoxes(ImageOperator):
     Args:
         min_size: The least width and height, in pixels.
         min_area: The least area.
-        labels_getter: Accepted for torchvision's sake. Other fields of objects are named with `Fields`.
+        labels_getter: Accepted for torchvision's sake, and not used, since every field of an object goes with it.
         drop_crowds: Whether to drop the objects whose "iscrowd" is set, too.
         tighten: Whether to replace each box by the one around its mask first. A cropped or turned box is looser.
     """
@@ -105,11 +105,6 @@ class SanitizeBoundingBoxes(ImageOperator):
     ) -> None:
         [self._min_size] = arguments.numbers("min_size", min_size, (1,), 0, math.inf)
         [self._min_area] = arguments.numbers("min_area", min_area, (1,), 0, math.inf)
-        if labels_getter not in ("default", None):
-            raise UsageError(
-                "SanitizeBoundingBoxes drops every field of an object, and needs no labels_getter. Name further fields "
-                'before it, as with vision.Fields(track="labels").'
-            )
         self._drops_crowds, self._tightens = bool(drop_crowds), bool(tighten)
 
     def _add_to(self, chain: Chain, salt: int) -> None:

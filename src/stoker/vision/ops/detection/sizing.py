@@ -99,13 +99,14 @@ class RandomZoomOut(ImageOperator):
 
     def __init__(
         self,
-        fill: float | Sequence[float] = 0,
+        fill: arguments.Fill = 0,
         side_range: Sequence[float] = (1.0, 4.0),
         p: float = 0.5,
         *,
         mask_fill: float | None = None,
     ) -> None:
-        self._padding, self._mask_fill = Padding(fill=arguments.fill_values(fill)), arguments.mask_fill_value(mask_fill)
+        fill, self._mask_fill = arguments.fills(fill, mask_fill)
+        self._padding = Padding(fill=fill)
         self._range = arguments.interval("side_range", side_range, 1, _MOST_ZOOM)
         [self._probability] = arguments.numbers("p", p, (1,), 0, 1)
 
