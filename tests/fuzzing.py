@@ -13,6 +13,7 @@ import logging
 import os
 import pickle
 import random
+import re
 import shutil
 import signal
 import struct
@@ -329,8 +330,10 @@ def annotated(folder, files, images, tasks):
         (folder / name).write_bytes(content)
 
     def run(rng):
-        name = rng.choice(list(files))
-        (folder / name).write_bytes(damaged(files[name], rng, head=len(files[name])))
+        content = damaged(sound := files[name := rng.choice(list(files))], rng, head=len(sound))
+        if name.endswith((".yaml", ".data", "train.txt")) and re.search(rb"(?<!\w)[/\\]|\.\.", content):
+            return  # such a path leads out of the folder
+        (folder / name).write_bytes(content)
         try:
             read_all(stoker.open(folder, task=rng.choice([None, *tasks])))
         finally:

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from PIL import Image
 from pycocotools import mask as rle
-from scenes import objects_in, with_files, write
+from scenes import objects_in, voc_xml, with_files, write
 from support import class_folders, epoch, photo, plain, real, save
 
 import stoker
@@ -205,6 +205,25 @@ def test_a_blank_line_among_the_classes_is_told(tmp_path):
     write(with_files(tmp_path, {"a": ROW}) / "classes.txt", "cat\n\ndog")
     with pytest.raises(stoker.StokerError, match=r"classes\.txt: line 2 is blank"):
         stoker.open(tmp_path)
+
+
+def test_a_list_is_followed_without_walking_the_folders_around_its_images(tmp_path, caplog):
+    with_files(tmp_path, {"a": ROW, "other/b": None}, "{}.jpg", "{}.txt")
+    write(tmp_path / "other/notes.txt", "no label")
+    write(tmp_path / "train.txt", "a.jpg")
+    write(tmp_path / "data.yaml", "train: train.txt\rnames: [cat, dog]")
+    assert (objects_in(stoker.open(tmp_path)), caplog.text) == ([[DOG]], "")
+
+
+def test_splits_that_lists_give_are_never_joined_in_silence(tmp_path):
+    write(with_files(tmp_path, {"a": ROW, "b": ROW}) / "val.txt", "images/b.jpg")
+    with pytest.warns(stoker.StokerWarning, match=r"val\.txt is not used"):
+        assert len(stoker.open(tmp_path)) == 2
+    for name in "ab":
+        write(tmp_path / f"Annotations/{name}.xml", voc_xml())
+    write(tmp_path / "ImageSets/Main/train.txt", "a")
+    write(tmp_path / "ImageSets/Main/val.txt", "b")
+    assert len(stoker.open(tmp_path)) == 1
 
 
 def test_one_label_file_for_two_images(tmp_path):

@@ -31,6 +31,7 @@ def recognise(path: Path, options: Options, by_pattern: bool) -> Collection | No
         with_targets = annotated.find(path, options, by_pattern)
         may_yield = with_targets is not None and annotated.may_yield_to_table(path, with_targets, options)
     if with_targets and not (may_yield and _has_table_of_labels(path, options)):
+        annotated.warn_of_unused_lists(path, with_targets, options)
         return with_targets
 
     def arrays(name: str, find: Callable[[Path, Options], Collection | None]) -> Collection | None:

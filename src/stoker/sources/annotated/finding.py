@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from stoker.errors import DataError, UsageError
+from stoker.errors import DataError, UsageError, warn
 from stoker.sources.annotated.layouts import coco_files, pairs, voc_files, yolo_files
 from stoker.sources.annotated.layouts.places import files_in, folders_in
 from stoker.sources.collection import Collection
@@ -24,6 +24,7 @@ LAYOUTS: dict[str, Layout] = {
 _KNOWN = "COCO's JSON, Pascal VOC's folders, YOLO's data.yaml, and folders of images and masks that pair by name"
 _TABLES, _MOST_TABLES = (".csv", ".tsv", ".jsonl", ".manifest", ".lst", ".csv.gz", ".parquet"), 32
 _FOR_TABLES = re.compile("meta|annot|label|split", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(val(id(ation)?)?|test)([-_]?(list|ids|split))?\.\w+", re.IGNORECASE)
 _NO_TABLE = re.compile("readme|licen[cs]e|labelmap|class", re.IGNORECASE)
 
 
@@ -47,6 +48,22 @@ def find(path: Path, options: Options, by_pattern: bool) -> Collection | None:
         wanted = f"task={options.task!r}" if options.task else f"format={options.format!r}"
         raise DataError(f"{printable(path)} has no annotations for {wanted}. Stoker reads {_KNOWN}.")
     return None
+
+
+def warn_of_unused_lists(path: Path, found: Collection, options: Options) -> None:
+    """Warn if all images count as training data, though a file beside them is named after another split."""
+    if options.format or not path.is_dir() or list(found.splits) != ["train"]:
+        return
+    tops, used = dict.fromkeys([path, inside_wrappers(path)]), {each.what for each in found.usage}
+    inner = [top / name for top in tops for name in folders_in(top) if name.lower().startswith(("split", "meta"))]
+    lists = (
+        top / name for top in (*tops, *inner) for name in files_in(top, ".txt", ".csv") if _HELD_OUT.fullmatch(name)
+    )
+    if file := next((file for file in lists if printable(file) not in used), None):
+        warn(
+            f"{printable(file)} is not used, so all images of {found.location} count as training data. Such lists are "
+            f'read from a data.yaml, or from VOC\'s ImageSets. Pass format="{found.layout}" if that is meant.'
+        )
 
 
 def may_yield_to_table(path: Path, found: Collection, options: Options) -> bool:

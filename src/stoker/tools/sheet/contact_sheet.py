@@ -45,7 +45,7 @@ def contact_sheet(data: Dataset, images: dict[str, Any], pipeline: Pipeline | No
         said, after = "", [[] for _ in samples]
     else:
         # The samples have left their source, which said what their fields are.
-        own_kinds = {name: kind for name, kind in kinds.items() if name not in USUAL_KINDS}
+        own_kinds: dict[str, Any] = {name: kind for name, kind in kinds.items() if name not in USUAL_KINDS}
         fields = Fields(flip_order=Context.after(data._recipe).flip_order, **own_kinds)
         said, after = pipeline.name, _drawn(source(samples).map(fields), pipeline.steps, classes)
     rows = []
@@ -67,7 +67,7 @@ def _drawn(samples: Dataset, steps: Sequence[Any], classes: Sequence[str]) -> li
 
 
 def _views_of(sample: Any) -> Iterator[Mapping[str, Any]]:
-    views = sample.get(IMAGE) if isinstance(sample, Mapping) else None
+    views: Any = sample.get(IMAGE) if isinstance(sample, Mapping) else None
     if not all(np.ndim(each) in (2, 3) for each in (views if isinstance(views, tuple) else [views])):
         raise UsageError('The pipeline gives samples without one "image", which cannot be shown. Leave out that step.')
     if not isinstance(views, tuple):

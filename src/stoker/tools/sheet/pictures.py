@@ -28,7 +28,9 @@ def targets_of(sample: Mapping[str, Any], kinds: Mapping[str, str]) -> dict[str,
     """Return the kind of each of a sample's fields that can be drawn."""
     found = {name: kind for name, kind in kinds.items() if object_count(sample, {name: kind}) is not None}
     size = _size_of(np.asarray(sample[IMAGE]))
-    return found | {name: MASK for name, kind in kinds.items() if kind == MASK and np.shape(sample.get(name)) == size}
+    return found | {
+        name: MASK for name, kind in kinds.items() if kind == MASK and np.shape(sample.get(name, 0)) == size
+    }
 
 
 def class_name(label: Any, classes: Sequence[str]) -> str:

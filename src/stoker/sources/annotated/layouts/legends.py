@@ -67,7 +67,9 @@ def _table(lines: list[str]) -> Iterator[_Entry]:
         )
         named = [n for n, cell in enumerate(header) if cell in ("class", "name", "classname", "classnames", "label")]
         if wanted and named:
-            rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+            rows = csv.reader(
+                (f"{each}\n" for each in lines[start:]), delimiter=delimiter, skipinitialspace=True, strict=True
+            )
             try:
                 for row in rows:
                     cells = [*(cell.strip() for cell in row), *[""] * len(header)]

@@ -45,7 +45,7 @@ def head_of(file: Path) -> str:
     """Return the ASCII in the beginning of a file, in any encoding, or nothing if it cannot be read."""
     with contextlib.suppress(DataError), reading(file):
         data = read_range(file, 0, min(version_of(file)[0], _HEAD_BYTES))
-        return data.replace(b"\0", b"").decode("ascii", "ignore")
+        return data.replace(b"\0", b"").replace(b"\r", b"\n").decode("ascii", "ignore")
     return ""
 
 

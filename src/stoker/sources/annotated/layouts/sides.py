@@ -26,7 +26,7 @@ from stoker.sources.layout import (
 from stoker.sources.options import Options
 from stoker.sources.tables.lookup import evenly_spaced
 from stoker.storage.file_list import FileList, images_under
-from stoker.storage.files import printable, walk
+from stoker.storage.files import entries, printable, walk
 
 LEAST_PAIRED = 0.5  # the share of images that need their file, for folders to be taken as pairs unasked
 _FILLERS = {"dir", "folder", "ground", "jpeg", "xml", "xmls"}
@@ -162,23 +162,23 @@ def stem_of(name: str) -> str:
     return name
 
 
-def names_under(folder: Path, suffix: str | None = None) -> list[str]:
+def names_under(folder: Path, suffix: str | None = None, is_deep: bool = True) -> list[str]:
     """Return the paths, from a folder on, of the files beneath it that have this suffix, or else are images."""
-    if suffix is None:
+    if suffix is None and is_deep:
         files = images_under(folder, [""], IMAGE_SUFFIXES)[0]
     else:
-        files = FileList(str(folder))
-        for inner, names in walk(folder):
-            files.extend(os.path.join(inner, ""), (name for name in names if name.lower().endswith(suffix)))
+        files, endings = FileList(str(folder)), suffix or IMAGE_SUFFIXES
+        for inner, names in walk(folder) if is_deep else [(str(folder), entries(folder)[1])]:
+            files.extend(os.path.join(inner, ""), (name for name in names if name.lower().endswith(endings)))
     skipped = len(os.path.join(str(folder), ""))
     return [files.path(n)[skipped:] for n in range(len(files))]
 
 
-def paired(sides: Sides, suffix: str | None, word: str) -> tuple[list[Pair], list[Problem]]:
+def paired(sides: Sides, suffix: str | None, word: str, is_deep: bool = True) -> tuple[list[Pair], list[Problem]]:
     """Return each image with the file of its name, and a problem for each file that is left. `word` names one."""
-    images, by_stem = names_under(sides.images), dict[str, list[str]]()
+    images, by_stem = names_under(sides.images, None, is_deep), dict[str, list[str]]()
     prefix, theirs = (os.path.join(str(each), "") for each in (sides.images, sides.targets))
-    for name in names_under(sides.targets, suffix) if sides.targets else ():
+    for name in names_under(sides.targets, suffix, is_deep) if sides.targets else ():
         by_stem.setdefault(stem_of(name[: -len(suffix)] if suffix else name), []).append(theirs + name)
     stems = list(map(stem_of, images))
     counts, pairs = Counter(stems), []

@@ -96,7 +96,7 @@ def _add_object(
         return
     x, y, across, down = row[1] * width, row[2] * height, row[3] * width / 2, row[4] * height / 2
     builder.add_object(image, label, name, (x - across, y - down, x + across, y + down))
-    points = []
+    points: list[float] = []
     for at in range(5, len(row), settings.point_length):
         x, y = row[at : at + 2]
         # Without a visibility, a point that was not labelled is at the origin or before it.

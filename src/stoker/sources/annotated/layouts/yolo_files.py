@@ -60,16 +60,19 @@ def find(path: Path, options: Options, is_asked_for: bool) -> Collection | None:
                 return found
             raise DataError(f"{printable(path)} does not say where the images are. Give it a train or a val.")
         return None
-    files = [path / name for name in files_in(path, *SUFFIXES)[:_MOST_FILES] if looks_like_settings(path / name)]
-    files = [file for file in files if file.name.lower() == "data.yaml"] or files
+    files = [path / name for name in files_in(path, *SUFFIXES)]
+    usual = [file for file in files if file.name.lower() == "data.yaml"]
+    files = usual or list(filter(looks_like_settings, files[:_MOST_FILES]))
     if files and (is_asked_for or not are_classes(path) or splits_in(path, _LABELS, False)):
         if len(files) > 1:
             raise UsageError(f"{printable(path)} has {[file.name for file in files]}. Open the one that you want.")
-        # Unasked, the file may be another program's. If there are labels, it is read again below, and then raises.
-        with contextlib.suppress(*[DataError] * (not is_asked_for)):
+        # The file may be another program's. If there are labels, it is read again below, and then raises.
+        with contextlib.suppress(*[DataError] * (not (is_asked_for and looks_like_settings(files[0])))):
             settings = read_settings(files[0], options)
             if settings.splits and _leads_to_labels(settings, options, is_asked_for):
                 return _by_settings(path, files[0], settings, options)
+    if options.format is None and "imagesets" in map(str.lower, folders_in(path)):  # VOC, with labels made from it
+        return None
     above = path.parent / "data.yaml"  # of the dataset whose split this is
     files = files or ([above] if split_in(path.name) and "data.yaml" in files_in(path.parent, ".yaml") else [])
     return _by_folders(path, files[0] if files else None, options, is_asked_for)
@@ -168,7 +171,7 @@ def _listed(file: Path, settings: Settings, options: Options) -> tuple[list[Pair
             image = located(line, bases)
             folder = image.parent if image else located(written, bases)
             if folder and folder.is_dir() and folder not in folders.values():
-                own, left = paired(_sides_of(folder), ".txt", _WORD)
+                own, left = paired(_sides_of(folder), ".txt", _WORD, is_deep=False)
                 known |= {each.image: each for each in own}
                 problems += left
             folders[written] = folder

@@ -78,7 +78,7 @@ def _assignments(text: str) -> dict[str, Any]:
 def _yaml(text: str) -> dict[str, Any]:
     import yaml
 
-    class Plain(yaml.BaseLoader):
+    class Plain(yaml.BaseLoader):  # type: ignore[misc]
         """Gives only text, lists and dicts, so that the class `no` is not False, and refuses a repeated key."""
 
         def construct_mapping(self, node: Any, deep: bool = False) -> dict[Hashable, Any]:
@@ -86,7 +86,7 @@ def _yaml(text: str) -> dict[str, Any]:
             for key, value in node.value:
                 if isinstance(value.value, str) and seen.setdefault(key.value, value.value) != value.value:
                     raise DataError(f"line {key.start_mark.line + 1} gives {key.value!r} a second value. Keep one.")
-            return mapping
+            return dict(mapping)
 
     try:
         documents = [each for each in yaml.load_all(text, Plain) if each]
@@ -118,7 +118,7 @@ def _classes(values: dict[str, Any]) -> dict[int, str] | None:
         names = {key: name for each in names for key, name in each.items()}
     numbers = [whole_number(key, MOST_CLASSES) for key in names] if isinstance(names, dict) else range(len(names))
     texts = _texts(list(names.values()) if isinstance(names, dict) else names)
-    if not texts or -1 in numbers or len(set(numbers)) < len(texts):
+    if not texts or not all(map(str.strip, texts)) or -1 in numbers or len(set(numbers)) < len(texts):
         raise DataError("its names should be a list, or give a name for each number, as in 0: cat. Mend it.")
     if "nc" in values and count not in (len(texts), max(numbers) + 1):
         raise DataError(f"it has {len(texts)} names, but another number of classes. Make them agree.")
