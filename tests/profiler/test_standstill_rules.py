@@ -128,3 +128,43 @@ def test_a_script_that_catches_ctrl_c_and_exits_well_still_hung(tmp_path):
     report = killed_after(tmp_path, 30, rank(0, 5, size=1, waits_in="read"), then=then, overdue=True)
     assert report["standstill"]["hung"]
     assert "long-pause" not in str(report["notes"])
+
+
+def within(state, file, function):
+    """The same snapshot, with one of a library's frames beneath the script's."""
+    state["threads"][0]["frames"].append([f"/site-packages/{file}", 1, function, False, ""])
+    return state
+
+
+@pytest.mark.parametrize("dumped", [{}, {"collectives": None, "label": ""}])
+def test_a_rank_that_unpickles_what_it_gathered_waits_for_nobody(tmp_path, dumped):
+    gathers = rank(0, 5, "gather_object", busy=True, **dumped)
+    within(gathers, "torch/distributed/distributed_c10d.py", "_tensor_to_object")
+    report = killed_after(tmp_path, 30, gathers, rank(1, 9, "barrier", entered=11))
+    assert not report["standstill"]["hung"]
+    assert "Rank 0 is working at train.py:5." in report["standstill"]["summary"]
+
+
+@pytest.mark.parametrize(("last", "hung"), [({"busy": True, "entered": 9}, False), ({"inside": "barrier"}, True)])
+def test_a_recv_from_any_rank_hangs_only_if_none_can_send(tmp_path, last, hung):
+    states = rank(0, 5, "recv", entered=9, size=3), rank(1, 9, "barrier", size=3), rank(2, 9, size=3, **last)
+    assert killed_after(tmp_path, 30, *states)["standstill"]["hung"] == hung
+
+
+def test_an_open_plot_is_no_hang(tmp_path):
+    report = killed_after(tmp_path, 900, within(rank(0, 5, size=1), "matplotlib/pyplot.py", "show"))
+    assert not report["standstill"]["hung"]
+    assert "The script is showing a plot at train.py:5." in report["standstill"]["summary"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "advice"),
+    [
+        ({"state": "exited"}, "why rank 1 ended"),
+        ({"state": "gone", "threads": []}, "why rank 1 ended"),
+        ({"state": "exited", "threads": []}, "the same collectives"),
+    ],
+)
+def test_a_rank_that_crashed_is_not_said_to_have_skipped(tmp_path, ending, advice):
+    report = killed_after(tmp_path, 30, rank(0, 5, "barrier"), rank(1, 9, entered=9, **ending))
+    assert advice in report["findings"][0]["fix"]

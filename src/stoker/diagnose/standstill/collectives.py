@@ -9,6 +9,7 @@ from stoker.record.snapshots import Call, ProcessState
 _NAMES = {"backward": "DDP's gradient exchange", "__init__": "DDP's set-up", "forward": "DDP's broadcast"}
 _DDP, _C10D = "torch/nn/parallel/distributed.py", "torch/distributed/distributed_c10d.py"
 _POINT_TO_POINT = "send", "recv"
+_PICKLING = "_object_to_tensor", "_tensor_to_object"  # before and after the exchange, in a collective of objects
 
 
 class Collective(NamedTuple):
@@ -19,6 +20,7 @@ class Collective(NamedTuple):
     group: str | None = None  # None unless the probe counted it
     site: tuple[str, str, int] | None = None  # the function, and the user's file and line
     has_returned: bool = False  # it only queued the work, so that the rank waits further on
+    needs_only_one: bool = False  # of its ranks, as a `recv` from any source does
 
     @property
     def title(self) -> str:
@@ -27,11 +29,13 @@ class Collective(NamedTuple):
 
 def collective_of(state: ProcessState, ranks: dict[int, ProcessState]) -> Collective | None:
     """Return the collective that a rank waits in or has failed in, or None."""
+    if state.threads and any(c.function in _PICKLING and c.file.endswith(_C10D) for c in state.threads[0].frames):
+        return None
     if known := state.collectives:
         latest = known["latest"]
         group, name = latest["group"], latest["name"]
         members = known["groups"][group]["ranks"] if latest["peer"] is None else [latest["peer"]]
-        counted = Collective(name, members, group, tuple(latest["site"]))
+        counted = Collective(name, members, group, tuple(latest["site"]), needs_only_one=name == "recv")
         if known["failed_at"] or (known["inside"] and state.state == "alive"):
             return counted
     if state.state != "alive" or not state.threads:

@@ -49,9 +49,9 @@ class Standstill:
         stuck = {
             wait for wait in self.waits if wait.has_ended or (wait.collective and not wait.collective.has_returned)
         }
-        while free := {wait for wait in stuck if not wait.has_ended and not stuck.intersection(wait.on)}:
+        while free := {wait for wait in stuck if not wait.has_ended and not wait.is_held_by(stuck)}:
             stuck -= free
-        return any(wait.collective and any(each in stuck for each in wait.on) for wait in self.waits)
+        return any(wait.collective and wait.is_held_by(stuck) for wait in self.waits)
 
     @property
     def _causes(self) -> list[Wait]:
@@ -131,6 +131,8 @@ class Standstill:
         return Note("standing-still", " ".join([self.headline(), *self.sentences]), self.locations[:3])
 
     def _fix(self) -> str:
+        if crashed := next((wait for wait in self.waits if wait.has_crashed), None):
+            return f"Find in the output why {crashed.who} ended. If it gave no error, it may have run out of memory."
         if self.is_deadlock:
             return (
                 "Have every rank make the same collectives in the same order. Look for a condition that differs "

@@ -52,6 +52,16 @@ class Wait:
     def has_ended(self) -> bool:
         return self.state.state in ("exited", "gone") and self.collective is None
 
+    @property
+    def has_crashed(self) -> bool:
+        """Whether it ended by an error of its own, or was killed."""
+        return self.has_ended and (self.state.state == "gone" or any(each.frames for each in self.state.threads))
+
+    def is_held_by(self, stuck: set["Wait"]) -> bool:
+        """Return whether it cannot go on unless one of these does."""
+        held = [each in stuck for each in self.on]
+        return any(held) and (all(held) or not (self.collective and self.collective.needs_only_one))
+
 
 def name_of(state: ProcessState) -> str:
     """Return what a process is called, such as "rank 1" or "worker 4711 of rank 0"."""
@@ -107,7 +117,7 @@ class Waits:
         frames = state.threads[0].frames if state.threads else []
         if collective := collective_of(state, self._ranks):
             failed = [Call(*row) for row in (state.collectives or {}).get("failed_at") or ()]
-            verb = "ended by an error, after waiting" if failed else "waiting"
+            verb = "gone: it failed while waiting" if failed else "waiting"
             doing = f"{verb} in {collective.title}{self._at(failed or frames)}"
             if collective.has_returned and collective.site:
                 queued = f"{self._shown(collective.site[1])}:{collective.site[2]}"
@@ -172,6 +182,8 @@ class Waits:
                 words = _BY_MODULE[inside]
         if any(call.file.endswith("/pdb.py") for call in thread.frames):
             words, patience = "in the debugger", PERSON
+        elif any(call.function == "show" and call.file.endswith("/matplotlib/pyplot.py") for call in thread.frames):
+            words, patience = "showing a plot", PERSON
         elif state.busy and patience != PERSON:
             words = words if thread.waits_in else "working"
             patience = BUSY if state.role != RANK or state.label in _IN_A_STEP else LONG_WORK
