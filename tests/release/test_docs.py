@@ -123,7 +123,7 @@ def finding_names():
     for path in [*(ROOT / "src/stoker/diagnose").rglob("*.py"), *(ROOT / "src/stoker/train").rglob("*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             match node:
-                case ast.Call(ast.Name("Claim" | "Cause" | "Note"), arguments, keywords):
+                case ast.Call(ast.Name("Claim" | "Cause" | "Finding" | "Note"), arguments, keywords):
                     names |= names_in([*arguments, *(each.value for each in keywords if each.arg == "name")][0])
                 case ast.Dict(keys, values):  # the trainer's findings
                     fields = {name: value for key, value in zip(keys, values, strict=True) for name in names_in(key)}

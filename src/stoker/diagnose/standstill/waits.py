@@ -206,7 +206,7 @@ def _is_at_work(state: ProcessState) -> bool:
 def _works_for_the_script(thread: ThreadState) -> bool:
     """Return whether a thread runs the user's code, or makes a batch for Stoker's loader."""
     is_idle = not thread.frames or thread.frames[-1].file.endswith(("/exec/runtime.py", "/threading.py"))
-    return bool(users_calls(thread.frames)) or (thread.name.startswith("stoker-worker") and not is_idle)
+    return bool(users_calls(thread.frames)) or (thread.name.startswith("stoker-worker-") and not is_idle)
 
 
 def sentences(waits: list[Wait]) -> list[str]:
