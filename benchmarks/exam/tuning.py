@@ -1,15 +1,17 @@
 """Check `stoker tune`: does a whole run gain what it reported, and does it leave a tuned script alone?
 
-    python benchmarks/exam/tuning.py [--rounds N] [--keep FOLDER] SCRIPT ARGS...
+    python benchmarks/exam/tuning.py [--keep FOLDER] SCRIPT ARGS...
     python benchmarks/exam/tuning.py --already-tuned 20
 
-Whole runs alternate, with and without the levers. Their loop is the time from the third update to the last, with any
-evaluation and saving in between.
+Two whole runs, with and without the levers, take turns of a fifth of a second, since a shared machine's speed drifts
+from one run to the next. Their loop is from the third update to the last, with any evaluation and saving in between.
 """
 
 import argparse
 import json
-import statistics
+import math
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,11 +19,10 @@ import time
 from pathlib import Path
 
 TIMER = """
-import atexit, os, runpy, sys, time
+import os, runpy, sys, time
 from torch.optim.optimizer import register_optimizer_step_post_hook
-updates, sys.argv = [], sys.argv[1:]
-register_optimizer_step_post_hook(lambda *_: updates.append(time.perf_counter()))
-atexit.register(lambda: print("\\n", (updates[-1] - updates[2]) / (len(updates) - 3)))
+log, sys.argv = open(sys.argv[1], "w", buffering=1), sys.argv[2:]
+register_optimizer_step_post_hook(lambda *_: print(time.monotonic(), file=log))
 sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -56,19 +57,51 @@ def tuned(run, command):
     return json.loads((run / "tune.json").read_text())
 
 
-def timed(*arguments):
-    began = time.perf_counter()
-    return float(output(*arguments).split()[-1]), time.perf_counter() - began
+class WholeRun:
+    """A run that goes on only during its turns."""
+
+    def __init__(self, launcher, log, command):
+        self.log, self.turns = log, []
+        log.write_text("")
+        arguments = [sys.executable, *launcher, log.with_name("timer.py"), log, *command]
+        quiet = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
+        self.process = subprocess.Popen(arguments, start_new_session=True, **quiet)
+        os.killpg(self.process.pid, signal.SIGSTOP)
+
+    def take_turn(self):
+        began = time.monotonic()
+        os.killpg(self.process.pid, signal.SIGCONT)
+        try:
+            if self.process.wait(0.2):
+                sys.exit(f"{self.process.args} failed")
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGSTOP)
+        self.turns.append((began, time.monotonic()))
+
+    def updates(self):
+        return list(map(float, self.log.read_text().split()))
+
+    def seconds(self, start=0, end=math.inf):
+        return sum(max(0, min(last, end) - max(first, start)) for first, last in self.turns)
+
+    def update_s(self):
+        updates = self.updates()
+        return self.seconds(updates[2], updates[-1]) / (len(updates) - 3)
 
 
-def compare_whole_runs(folder, command, rounds):
-    result, timer = tuned(folder / "run", command), folder / "timer.py"
-    timer.write_text(TIMER)
-    kept = next((" + ".join(each["changes"]) for each in result["trials"] if each["chosen"]), "nothing")
-    sides = [timer, *command], ["-m", "stoker", "run", "--tuned", folder / "run", timer, *command]
-    pairs = [[timed(*side) for side in sides] for _ in range(rounds * bool(result["levers"]))]
-    gains = [f"{statistics.median(old[n] / new[n] for old, new in pairs):.2f}x" if pairs else "" for n in (0, 1)]
-    print(f"| {command[0]} | {kept} | reported {result['speedup']:.2f}x | loop {gains[0]} | wall {gains[1]} |")
+def compare_whole_runs(folder, command):
+    result = tuned(folder / "run", command)
+    if not result["levers"]:
+        print(f"| {command[0]} | nothing |")
+        return
+    (folder / "timer.py").write_text(TIMER)
+    old = WholeRun([], folder / "plain.txt", command)
+    new = WholeRun(["-m", "stoker", "run", "--tuned", folder / "run"], folder / "tuned.txt", command)
+    while running := [each for each in (old, new) if each.process.returncode is None]:
+        min(running, key=lambda each: (len(each.updates()), len(each.turns))).take_turn()
+    kept = next(" + ".join(each["changes"]) for each in result["trials"] if each["chosen"])
+    loop, wall = old.update_s() / new.update_s(), old.seconds() / new.seconds()
+    print(f"| {command[0]} | {kept} | reported {result['speedup']:.2f}x | loop {loop:.2f}x | wall {wall:.2f}x |")
 
 
 def count_false_gains(folder, runs):
@@ -80,7 +113,6 @@ def count_false_gains(folder, runs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=3, help="pairs of whole runs")
     parser.add_argument("--keep", type=Path, help="a folder in which to leave the run folders, or to find them")
     parser.add_argument("--already-tuned", type=int, metavar="RUNS")
     parser.add_argument("command", nargs=argparse.REMAINDER)
@@ -90,4 +122,4 @@ if __name__ == "__main__":
         if options.already_tuned:
             count_false_gains(folder, options.already_tuned)
         else:
-            compare_whole_runs(folder, options.command, options.rounds)
+            compare_whole_runs(folder, options.command)

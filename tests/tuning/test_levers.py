@@ -35,7 +35,7 @@ net = nn.Sequential(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()), nn.Conv2d(4, 2
 model, loader = copy.deepcopy(net), DataLoader(Images(), 4, False, None, None, 1)
 optimizer, losses = torch.optim.Adam(model.parameters(), 0.01, foreach=False), []
 if os.path.exists("resume.pt"):
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": torch.load("resume.pt")})
+    optimizer.load_state_dict(torch.load("resume.pt"))
 for images, threads in loader:
     optimizer.zero_grad()
     (loss := model(images).view(4, -1)[:, ::3].square().mean()).backward()
@@ -43,14 +43,19 @@ for images, threads in loader:
     losses.append(loss.item())
 save_file(model.state_dict(), "model.safetensors")
 if not os.path.exists("resume.pt"):
-    torch.save(optimizer.state_dict()["state"], "resume.pt")
+    torch.save(optimizer.state_dict(), "resume.pt")
+is_converted = not model[1].weight.is_contiguous()
+model[1].weight.grad = torch.arange(72.0).reshape(2, 4, 3, 3) - 30
+optimizer.step()
+model[1].weight.data.view(-1)[::2] = 0
+losses += torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
 print(json.dumps({
     "losses": losses,
     "keys": list(model.state_dict()),
     "threads": [torch.get_num_threads(), threads[0].item()],
     "loader": [type(loader).__module__.partition(".")[0], loader.num_workers],
-    "fused": optimizer.defaults["fused"],
-    "channels_last": not model[1].weight.is_contiguous(),
+    "fused": optimizer.param_groups[0]["fused"],
+    "channels_last": is_converted,
     "compiled": [each._compiled_call_impl is not None for each in (model, model[0])],
     "frozen": gc.get_freeze_count() > 10_000,
     "allocator": os.environ.get("MALLOC_MMAP_MAX_"),
@@ -60,7 +65,7 @@ print(json.dumps({
 
 @pytest.mark.slow
 def test_the_stored_levers_are_applied_and_the_losses_stay(tmp_path):
-    """Both runs resume from an optimizer's state in the usual layout."""
+    """Both runs resume from a plain optimizer's state, set a gradient by hand, and write through a weight's view."""
     (tmp_path / "train.py").write_text(SCRIPT)
     for _ in range(2):
         plain = python("train.py", cwd=tmp_path)
@@ -69,7 +74,7 @@ def test_the_stored_levers_are_applied_and_the_losses_stay(tmp_path):
     assert done.returncode == 0, done.stderr
     plain, tuned = json.loads(plain.stdout), json.loads(done.stdout)
     assert tuned == {
-        "losses": pytest.approx(plain["losses"], rel=1e-4),
+        "losses": pytest.approx(plain["losses"], rel=1e-4, abs=1e-5),
         "keys": plain["keys"],
         "threads": [3, 1],
         "loader": ["stoker", 2],
@@ -119,7 +124,7 @@ FALLING = [2.3, 2.25, 2.28, 2.1, 2.15, 2.0, 2.04, 1.9]
         ([each * 1.01 for each in FALLING], "loader", "close"),
         ([each * 1.3 for each in FALLING], "loader", "changed"),
         ([2.3, *(each + 0.5 for each in FALLING[1:])], "fused_optimizer", "changed"),
-        ([*FALLING[:6], math.nan], "loader", "changed"),
+        ([*FALLING[:6], math.nan], "bfloat16", "not finite"),
         ([each * (1 + 1e-6) for each in FALLING], "bfloat16", "changed"),
     ],
 )

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+import sys
 
 import pytest
 from support import python
@@ -113,7 +114,33 @@ def test_native_code_reads_what_the_script_made_in_its_folder(project):
 
 
 def test_what_follows_the_loop_never_reaches_out(project):
-    code = "import os, stoker\nfor _ in range(9):\n    stoker.step()\nos.system('echo uploading')"
+    code = (
+        "import os, time, stoker\nfor _ in range(9):\n    stoker.step()\ntime.sleep(0.1)\nos.system('echo uploading')"
+    )
     (project / "script.py").write_text(code)
     assert tune(project).returncode == 0
     assert (project.parent / "run/trials/1.log").read_text() == ""
+
+
+def test_a_link_does_not_lead_a_write_out_of_the_overlay(project):
+    (project / "folder").symlink_to("../elsewhere")
+    (project / "file").symlink_to("../elsewhere/best.pt")
+    code = """if True:
+    import stoker
+    for name in ("folder/model.pt", "file"):
+        with open(name, "a") as file:
+            file.write(", changed")
+        print(open(name).read())
+    [stoker.step() for _ in range(9)]
+    """
+    (project / "script.py").write_text(code)
+    before = contents(project.parent / "elsewhere")
+    assert tune(project, STOKER_SANDBOX="overlay").returncode == 0
+    assert contents(project.parent / "elsewhere") == before
+    assert (project.parent / "run/trials/1.log").read_text().count(".pt, changed") == 2
+
+
+def test_a_wrapper_that_would_lose_the_hooks_is_stopped(project):
+    (project / "script.py").write_text("import time; time.sleep(20); print('finished')")
+    wrapper = "sh", "-c", f"PYTHONPATH=. {sys.executable} script.py; true"
+    assert "replaces PYTHONPATH" in python("-m", "stoker", "tune", "--", *wrapper, cwd=project).stderr

@@ -124,21 +124,25 @@ def test_no_trial_outlives_the_search(tmp_path, with_toys, number):
         while not (tmp_path / "run/trials/3.log").exists() or len(processes_in(tmp_path)) < 3:
             assert search.poll() is None
             time.sleep(0.05)
-        trials = psutil.Process(search.pid).children()
         search.send_signal(number)
     end = time.monotonic() + 20
-    while any(each in processes_in(tmp_path) for each in trials) and time.monotonic() < end:
+    while processes_in(tmp_path) and time.monotonic() < end:
         time.sleep(0.05)
     assert not processes_in(tmp_path)
     if number == signal.SIGTERM:
         assert read_json(tmp_path / "run/tune.json")["stopped_by"] == "It was interrupted."
-        assert not list(scratch.glob("stoker-*"))
+    assert not list(scratch.glob("stoker-*"))
 
 
 def test_a_script_that_cannot_run_twice_at_once_is_run_in_sequence(tmp_path, with_toys):
     locks = "import fcntl; fcntl.flock(lock := open('/dev/zero'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
     done = tune(tmp_path, locks + SLEEPS, *only("first"), environment=with_toys)
     assert (done.result["in_turns"], list(done.result["levers"])) == (False, ["first"])
+
+
+def test_an_error_that_cuts_the_first_run_short_is_reported(tmp_path):
+    done = tune(tmp_path, "import stoker\nfor n in range(99):\n    stoker.step()\n    1 / (30 - n)")
+    assert "ZeroDivisionError" in done.stdout
 
 
 @pytest.mark.parametrize(

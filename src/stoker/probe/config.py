@@ -29,6 +29,10 @@ def environment_for_swap(environment: Mapping[str, str]) -> dict[str, str]:
     return {_SWAP_VARIABLE: "1", "PYTHONPATH": with_startup_folder(environment)}
 
 
+def has_startup_folder(environment: Mapping[str, str]) -> bool:
+    return _STARTUP_FOLDER in environment.get("PYTHONPATH", "").split(os.pathsep)
+
+
 def with_startup_folder(environment: Mapping[str, str]) -> str:
     """Return the `PYTHONPATH` by which every Python process runs our `sitecustomize`."""
     others = [each for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each != _STARTUP_FOLDER]

@@ -18,7 +18,13 @@ from stoker.diagnose.findings import seconds
 from stoker.report.terminal import visible
 
 Row = dict[str, Any]
-_RESULTS = {"exact": "exact", "close": "up to rounding or draws", "changed": "changed", "unchecked": "not checked"}
+_RESULTS = {
+    "exact": "exact",
+    "close": "up to rounding or draws",
+    "changed": "changed",
+    "not finite": "not finite",
+    "unchecked": "not checked",
+}
 
 
 def _console(to: TextIO) -> Console:
@@ -94,6 +100,8 @@ def tuning_text(result: Row, folder: Path) -> Row:
         )
     else:
         verdict = "No lever gave a gain to keep." if result["trials"] else "The profile supports no lever."
+    if result.get("first_error"):
+        notes.append(f"Only the steps before an error were measured. {result['first_error']}")
     if result["first_save"] is not None:
         notes.append(
             f"The script saves as early as step {result['first_save']}, so trials saved to the scratch folder."

@@ -25,6 +25,7 @@ class FirstRun:
     loop_s: float = 0.0  # after the first step
     slowest_s: float = 0.0  # between two reports
     ended_by: str = ""  # "time", "save", "end" or "error"
+    error: str = ""
     first_save: int | None = None  # the step of one that came too early to stop at
     iterations: int | None = None  # of the whole run, by the lengths of its loops
     losses: list[float] = field(default_factory=list)
@@ -33,7 +34,7 @@ class FirstRun:
 
 def profile_briefly(launcher: Launcher, folder: Path, longest_s: float) -> FirstRun:
     """Record a run in `folder`, for a few seconds of its loop, or until it would save or finish."""
-    scratch = launcher.scratch / "profile"
+    scratch = launcher.scratch.folder / "profile"
     (scratch / FOLDER).mkdir(parents=True)
     config, run = ProbeConfig(str(scratch), time.time()), FirstRun()
     monitor = SystemMonitor(config, launcher.command, Sentry(scratch))
@@ -45,8 +46,9 @@ def profile_briefly(launcher: Launcher, folder: Path, longest_s: float) -> First
             run.losses, run.by_optimizer = last["losses"], last["by_optimizer"]
     except TrialFailed as failure:
         run.ended_by = "end" if failure.status == "ended" else "error"
-        if run.ended_by == "error" and run.steps < _ENOUGH_STEPS:
-            raise UsageError(_why_it_failed(failure, run)) from None
+        run.error = _why_it_failed(failure, run) if run.ended_by == "error" else ""
+        if run.error and run.steps < _ENOUGH_STEPS:
+            raise UsageError(run.error) from None
     except OutOfTime:
         raise UsageError(f"The budget ran out after {run.steps} steps of the first run. Raise --budget.") from None
     finally:

@@ -6,7 +6,8 @@ import numpy as np
 
 from stoker.tuning.lever import Settings, lever
 
-EXACT, CLOSE, CHANGED, UNCHECKED = "exact", "close", "changed", "unchecked"
+EXACT, CLOSE, CHANGED, NOT_FINITE, UNCHECKED = "exact", "close", "changed", "not finite", "unchecked"
+_COMPARED = 40  # after which rounding alone may have led two runs apart
 _DRIFT = 0.02  # of the loss, by which two runs of the same training may part in their first steps
 
 
@@ -30,8 +31,11 @@ def compare_losses(
     if are_identical(losses, baseline):
         return EXACT
     levers, new, old = [lever(name) for name in settings], np.array(losses[:count]), np.array(baseline[:count])
-    finite = np.isfinite(old)
-    if any(each.changes_results for each in levers) or not finite.any() or not np.isfinite(new[finite]).all():
+    if np.isfinite(old).all() and not np.isfinite(new).all():
+        return NOT_FINITE
+    new, old = new[:_COMPARED], old[:_COMPARED]
+    finite = np.isfinite(old) & np.isfinite(new)
+    if any(each.changes_results for each in levers) or not finite.any():
         return CHANGED
     new, old = new[finite], old[finite]
     scale = np.abs(old).mean()
@@ -40,6 +44,6 @@ def compare_losses(
         return CHANGED
     # Optimizers that take turns give series that are interleaved.
     jitter = min((np.abs(old[lag:] - old[:-lag]).mean() for lag in range(1, min(7, len(old)))), default=0.0)
-    shared = min(len(again), count)
+    shared = min(len(again), count, _COMPARED)
     by_chance = np.nanmean(np.abs(np.subtract(again[:shared], baseline[:shared]))) if shared else 0.0
     return CLOSE if np.abs(new - old).mean() <= 2 * max(jitter, by_chance) + _DRIFT * scale else CHANGED

@@ -11,7 +11,7 @@ from stoker.tuning.first_run import FirstRun
 from stoker.tuning.lever import Settings, lever
 from stoker.tuning.trial.process import Launcher, Trial, TrialFailed
 
-_BLOCKS, _FEWEST_BLOCKS, _WARM_UP_SHARE = 10, 2, 0.2
+_BLOCKS, _FEWEST_BLOCKS, _WARM_UP_SHARE = 24, 2, 0.2
 _HOPELESS = 1.25  # times the baseline's time
 _STARTUP_PATIENCE_S, _PATIENCE_S = 20.0, 10.0
 
@@ -114,12 +114,12 @@ def _steady(baseline: _Side, trial: _Side) -> list[tuple[Block, Block]]:
     """Return the blocks after the warm-up, without those in which something was compiled, unless most are such."""
     blocks = list(zip(baseline.blocks[2:], trial.blocks[2:], strict=False))
     steady = [pair for pair in blocks if not any(block.compiled for block in pair)]
-    return steady if len(steady) >= max(_FEWEST_BLOCKS, _BLOCKS // 3) or not trial.has_ended else blocks
+    return steady if len(steady) >= max(_FEWEST_BLOCKS, len(blocks) // 3) or not trial.has_ended else blocks
 
 
 def _is_hopeless(baseline: _Side, trial: _Side) -> bool:
     blocks = _steady(baseline, trial)
-    return len(blocks) >= 4 and all(
+    return len(blocks) >= 6 and all(
         new.seconds / new.steps > _HOPELESS * old.seconds / old.steps for old, new in blocks
     )
 

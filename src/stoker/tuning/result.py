@@ -43,6 +43,7 @@ def result_of(search: "Search") -> dict[str, Any]:
         "total_steps": search.evidence.total_steps,
         "startup_s": round(first.startup_s, 2),
         "first_save": first.first_save,
+        "first_error": first.error,
     }
 
 
@@ -56,7 +57,7 @@ def trial_of(search: "Search", measurement: "Measurement") -> dict[str, Any]:
         "interval": speedup and [round(speedup.low, 3), round(speedup.high, 3)],
         "pairs": len(measurement.pairs),
         "results": measurement.results,
-        "changes_results": measurement.results == "changed",
+        "changes_results": measurement.results in ("changed", "not finite"),
         "one_off_s": round(one_off_s, 1),
         "break_even_step": updates and math.ceil(updates / search.updates_per_step),
         "kept": measurement.kept,
@@ -95,6 +96,8 @@ def kept_levers(folder: Path, command: list[str]) -> Settings:
         warn(f"These levers were measured on {tuned}, not on {_script_of(command)}.")
     if settings and cores != available_cores():
         warn(f"These levers were measured on {cores} cores, and there are {available_cores()} here. Tune again.")
+    for warning in filter(None, (lever(name).warning(value) for name, value in settings.items())):
+        warn(warning)
     return settings
 
 

@@ -66,6 +66,7 @@ class Search:
     stopped_by: str = ""
     _pairs: list[Pair] = field(default_factory=list)
     _pair_s: float = 0.0
+    _most_steps: float = float("inf")  # that a trial can make before the script saves or ends
 
     @property
     def updates_per_step(self) -> float:
@@ -133,6 +134,8 @@ class Search:
         """Measure the winners again, together. What was picked for its figure needs a new one."""
         settings = {name: value for each in reversed(winners) for name, value in each.settings.items()}
         together = Measurement(settings, steps=max(each.steps for each in winners))
+        if any(each.results == losses.CHANGED for each in winners):
+            together.results = losses.CHANGED
         best = winners[0]
         try:
             self._measure(together, _CONFIRMING_PAIRS)
@@ -155,7 +158,8 @@ class Search:
             each.kept = self._is_good(each) and each.settings.items() <= chosen.settings.items()
 
     def _is_allowed(self, measurement: Measurement) -> bool:
-        return measurement.results != losses.CHANGED or self.may_change_results
+        is_wanted = measurement.results != losses.CHANGED or self.may_change_results
+        return is_wanted and measurement.results != losses.NOT_FINITE
 
     def _is_good(self, measurement: Measurement) -> bool:
         return not self.objection_to(measurement)
@@ -196,7 +200,13 @@ class Search:
         return self._is_allowed(measurement) and measurement.gain >= LEAST_GAIN and measurement.speedup.low < 1.02
 
     def _add_pair(self, measurement: Measurement, repeats: Measurement | None) -> None:
-        began, pair = time.monotonic(), self._time_pair(measurement)
+        try:
+            began, pair = time.monotonic(), self._time_pair(measurement)
+        except TrialFailed as failure:
+            if failure.status != "ended" or not self.first.steps <= failure.step < measurement.steps:
+                raise
+            self._most_steps = measurement.steps = failure.step
+            return
         self._pair_s = min(self._pair_s, time.monotonic() - began) if self._pairs else time.monotonic() - began
         self._pairs.append(pair)
         measurement.first_one_off_s = max(measurement.first_one_off_s, pair.one_off_s)
@@ -205,7 +215,7 @@ class Search:
         if repeats and is_reproducible and not losses.are_identical(pair.losses, repeats.pairs[0].losses):
             results = losses.CHANGED
             measurement.problem = "Its losses differ from those of the row above, so the dataset keeps some state."
-        if measurement.results != losses.CHANGED:
+        if measurement.results not in (losses.CHANGED, losses.NOT_FINITE) or results == losses.NOT_FINITE:
             measurement.results = results
         if (steps := self._steps_for(pair, measurement)) > measurement.steps and results != losses.CHANGED:
             measurement.steps = steps
@@ -220,7 +230,7 @@ class Search:
         if gain < _MUCH_FASTER or first.ended_by != "time" or measurement.pairs or measurement.steps > first.steps:
             return measurement.steps
         most = (self.evidence.total_steps or float("inf")) * self.updates_per_step - 1
-        steps = int(min(first.steps * min(gain, _MOST_STRETCH), most))
+        steps = int(min(first.steps * min(gain, _MOST_STRETCH), most, self._most_steps))
         return steps if steps > 1.5 * first.steps and "loader" in measurement.settings else measurement.steps
 
     def _time_pair(self, measurement: Measurement) -> Pair:

@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,8 +22,9 @@ from stoker.tuning.first_run import FEWEST_STEPS, FirstRun, profile_briefly
 from stoker.tuning.lever import lever_names
 from stoker.tuning.result import changes_of, result_of, trial_of
 from stoker.tuning.search import Search
-from stoker.tuning.trial.process import Launcher, remove_tree
+from stoker.tuning.trial.process import Launcher
 from stoker.tuning.trial.sandbox import Sandbox
+from stoker.tuning.trial.scratch import Scratch
 
 _ROOM = 3  # times the first run's memory, for two runs and what a lever adds
 
@@ -47,8 +47,8 @@ def tune(
         raise UsageError(f"--writable {missing[0]} does not exist. Create it, or name the folder that it will be in.")
     folder = run_folder.create(out, run_folder.subject_of(command))
     (folder / "trials").mkdir(exist_ok=True)
-    with _scratch() as scratch, Progress(budget_s) as progress:
-        sandbox = Sandbox(scratch, writable)
+    with Scratch() as scratch, _interrupted_by_signals(), Progress(budget_s) as progress:
+        sandbox = Sandbox(scratch.folder, writable)
         progress.say(_notice(budget_s, sandbox))
         launcher = Launcher(command, scratch, folder / "trials", sandbox, time.monotonic() + budget_s, progress.refresh)
         progress.begin("profiling a short run")
@@ -86,14 +86,13 @@ def _notice(budget_s: float, sandbox: Sandbox) -> str:
 
 
 @contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
-    """Yield a temporary folder. Inside the block, being terminated or hung up on is like Ctrl-C."""
-    previous = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGTERM, signal.SIGHUP)}
-    folder = Path(tempfile.mkdtemp(prefix="stoker-")).resolve()
+def _interrupted_by_signals() -> Iterator[None]:
+    """Inside the block, being terminated or hung up on is like Ctrl-C, unless that is ignored, as under nohup."""
+    numbers = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
-        yield folder
+        yield
     finally:
-        remove_tree(folder)
         for number, handler in previous.items():
             signal.signal(number, handler)
 

@@ -47,6 +47,7 @@ def of_model(torch: Any, module: Any, args: Any, kwargs: Any) -> dict[str, Any] 
         "parameters": sum(parameter.numel() for parameter in parameters),
         "dense_embedding": sum(table.num_embeddings * table.embedding_dim for table in tables if not table.sparse),
         "convolutions": any(isinstance(layer, torch.nn.modules.conv._ConvNd) for layer in layers),
+        "channels_last": any(each.dim() == 4 and not each.is_contiguous() for each in parameters),
         "dtype": str(torch.get_autocast_dtype(device) if autocast else parameters[0].dtype).removeprefix("torch."),
         "shape": shape_of([*args, *kwargs.values()]),
     }

@@ -1,6 +1,7 @@
 """Keeps the weights of convolutions in channels-last layout. Their results then have that layout too."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,16 +13,19 @@ if TYPE_CHECKING:
     from stoker.tuning.evidence import Evidence
 
 
+# These read the model's code or memory, and need it as the script made it.
+_EXPORTERS = [("torch.jit", "trace"), ("torch.jit", "script"), ("torch.export", "export"), ("torch.onnx", "export")]
+
+
 class _ChannelsLast(Lever):
-    rounding = 2e-3  # on a GPU, convolutions are in TF32, and other kernels round otherwise
-    if_it_crashes = "Where `.view(` fails on a weight or its gradient, write `.reshape(`, and tune again."
+    changes_draws = True  # dropout draws in the order of memory
 
     def propose(self, evidence: "Evidence") -> Iterator[Proposal]:
         modules = evidence.track.traces.modules
         if not evidence.model.get("convolutions") or (modules and not any("2d" in row["type"] for row in modules)):
             return
-        if evidence.line("channels_last"):
-            raise Skip("the script chooses its layout")
+        if evidence.model.get("channels_last"):
+            return
         if (share := evidence.operators_share("conv", "pool", "batch_norm")) < 0.1:
             raise Skip(f"convolutions take {share:.1%} of the loop")
         yield Proposal(True, share / 2)
@@ -37,48 +41,67 @@ class _ChannelsLast(Lever):
         return [Edit(text, evidence.optimizer_line)]
 
     def apply(self, value: Any, patches: Patches) -> None:
-        patches.when_imported("torch", functools.partial(_convert_with_optimizer, patches))
+        patches.when_imported("torch", functools.partial(_Layout, patches))
         patches.when_imported("safetensors.torch", functools.partial(_save_contiguous, patches))
 
 
-def _convert_with_optimizer(patches: Patches, torch: Any) -> None:
-    """Convert when an optimizer is made. Initialising a converted weight would give it other random values."""
-    layers: weakref.WeakSet[Any] = weakref.WeakSet()
-    weights_shapes: set[Any] = set()
-    view = torch.Tensor.view
+class _Layout:
+    """Converts as an optimizer is made, since initialising a converted weight would give it other random values.
 
-    def convert(*_: Any) -> None:
-        for layer in list(layers):
-            weight = layer._parameters.get("weight")
-            if type(weight) is torch.nn.Parameter and weight.dim() == 4 and weight.grad is None:
-                weight.data = weight.data.to(memory_format=torch.channels_last)
-                weights_shapes.add(weight.shape)
-                layers.discard(layer)
+    It converts back for good where the script needs the usual layout.
+    """
 
-    def view_of_any_layout(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        """Lay a result out as the script expects. A weight has aliases, which would miss a write through the view."""
+    def __init__(self, patches: Patches, torch: Any) -> None:
+        self._torch, self._view, self._in_use = torch, torch.Tensor.view, Patches(patches.fail)
+        self._layers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._has_converted = False
+        for kind in (torch.nn.Conv2d, torch.nn.ConvTranspose2d):
+            for method in ("__init__", "__setstate__"):  # the latter makes copies
+                patches.around(kind, method, lambda args, _: self._layers.add(args[0]), lambda *_: None)
+        self._in_use.around(torch.optim.Optimizer, "__init__", self._convert, lambda *_: None)
+        for module, name in _EXPORTERS:
+            patches.when_imported(module, functools.partial(self._convert_back_for, patches, name))
+
+    def _tensors(self) -> list[Any]:
+        weights = (layer._parameters.get("weight") for layer in list(self._layers))
+        plain = [each for each in weights if type(each) is self._torch.nn.Parameter and each.dim() == 4]
+        return plain + [each.grad for each in plain if each.grad is not None]
+
+    def _convert(self, *_: Any) -> None:
+        for tensor in self._tensors():
+            tensor.data = tensor.data.to(memory_format=self._torch.channels_last)
+        if not self._has_converted:
+            self._has_converted = True
+            self._in_use.replace(self._torch.Tensor, "view", lambda *args, **kwargs: self._any_view(*args, **kwargs))
+
+    def _convert_back_for(self, patches: Patches, name: str, module: Any) -> None:
+        def before(args: Any, _: Any) -> None:
+            if self._has_converted and args and isinstance(args[0], self._torch.nn.Module):
+                self._convert_back(f"{module.__name__}.{name}")
+
+        patches.around(module, name, before, lambda *_: None)
+
+    def _convert_back(self, reason: str) -> None:
+        print(f"stoker: channels_last is undone from here on, for {reason}.", file=sys.stderr)
+        self._has_converted = False
+        self._in_use.undo()
+        for tensor in self._tensors():
+            tensor.data = tensor.data.contiguous()
+
+    def _any_view(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """Lay a tensor out as the script expects, in place, so that a write through the view still reaches it."""
         try:
-            return view(tensor, *args, **kwargs)
+            return self._view(tensor, *args, **kwargs)
         except RuntimeError:
-            is_result = tensor.dim() == 4 and tensor._base is None and tensor.shape not in weights_shapes
-            if not (is_result and tensor.is_contiguous(memory_format=torch.channels_last)):
+            if tensor.dim() != 4 or not tensor.is_contiguous(memory_format=self._torch.channels_last):
                 raise
-        tensor.data = tensor.data.contiguous()
-        return view(tensor, *args, **kwargs)
-
-    def match_state(optimizer: Any, _: Any) -> None:
-        """Give loaded moments their weights' layout. A fused optimizer goes through both in memory order."""
-        for weight, state in optimizer.state.items():
-            for name, each in state.items() if isinstance(state, dict) and torch.is_tensor(weight) else ():
-                if torch.is_tensor(each) and each.dim() == 4 and each.shape == weight.shape:
-                    state[name] = torch.empty_like(weight, dtype=each.dtype).copy_(each)
-
-    patches.replace(torch.Tensor, "view", view_of_any_layout)
-    for kind in (torch.nn.Conv2d, torch.nn.ConvTranspose2d):
-        for method in ("__init__", "__setstate__"):  # the latter makes copies
-            patches.around(kind, method, lambda args, _: layers.add(args[0]), lambda *_: None)
-    patches.around(torch.optim.Optimizer, "__init__", convert, lambda *_: None)
-    patches.around(torch.optim.Optimizer, "load_state_dict", lambda args, _: args[0], match_state)
+            owners = (each for each in self._tensors() if each.data_ptr() == tensor.data_ptr())
+            if (owner := next((each for each in owners if each.shape == tensor.shape), None)) is not None:
+                self._convert_back("a view of a weight or its gradient")
+            elif tensor._base is not None:
+                raise
+        tensor.data = (tensor if owner is None else owner).data.contiguous()
+        return self._view(tensor, *args, **kwargs)
 
 
 def _save_contiguous(patches: Patches, module: Any) -> None:

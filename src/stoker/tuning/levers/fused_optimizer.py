@@ -11,8 +11,8 @@ from stoker.tuning.lever import Edit, Lever, Proposal, Skip
 if TYPE_CHECKING:
     from stoker.tuning.evidence import Evidence
 
-# Each optimizer's quickest form. On a GPU, `foreach` is the default already.
-_FUSED, _FOREACH = ("Adam", "AdamW", "SGD"), ("Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop")
+# Each optimizer's quickest form. On a GPU, `foreach` is the default already. Fused SGD fails if a layer is unfrozen.
+_FUSED, _FOREACH = ("Adam", "AdamW"), ("Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")
 
 
 class _FusedOptimizer(Lever):
@@ -38,14 +38,32 @@ class _FusedOptimizer(Lever):
     def apply(self, value: Any, patches: Patches) -> None:
         def install(torch: Any) -> None:
             kind = getattr(torch.optim, value["optimizer"])
-            initialise = kind.__init__
+            initialise, options = kind.__init__, {"foreach": None, value["option"]: True}
 
             @functools.wraps(initialise)
             def with_option(*args: Any, **kwargs: Any) -> None:
                 call = inspect.signature(initialise).bind(*args, **kwargs)
-                if type(args[0]) is kind and not call.arguments.get("differentiable"):
-                    call.arguments |= {"foreach": None, value["option"]: True}
+                is_plain = type(args[0]) is kind and not call.arguments.get("differentiable")
+                call.arguments |= options if is_plain else {}
                 initialise(*call.args, **call.kwargs)
+                if is_plain:
+                    args[0].register_load_state_dict_pre_hook(keep_option)
+                if is_plain and options.get("fused"):
+                    args[0].register_step_pre_hook(match_layouts)
+
+            def keep_option(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+                return saved | {"param_groups": [group | options for group in saved["param_groups"]]}
+
+            def match_layouts(optimizer: Any, *_: Any) -> None:
+                """A fused update goes through a weight, its gradient and its moments in the order of their memory."""
+                for weight in (each for group in optimizer.param_groups for each in group["params"]):
+                    if weight.dim() > 1 and weight.grad is not None and not weight.grad.is_sparse:
+                        strides, state = weight.stride(), optimizer.state.get(weight, {})
+                        if weight.grad.stride() != strides:
+                            weight.grad = torch.empty_like(weight).copy_(weight.grad)
+                        if state and state["exp_avg"].stride() != strides:
+                            for name in state.keys() - {"step"}:
+                                state[name] = torch.empty_like(weight).copy_(state[name])
 
             patches.replace(kind, "__init__", with_option)
 

@@ -54,8 +54,12 @@ class _Loader(Lever):
         names = [f"{loader.argument('num_workers')}={value['workers']}"]
         names += [f"{loader.argument('persistent_workers')}=True"] * value["persistent"]
         text = f"Use `from stoker.torch import DataLoader`, with `{', '.join(names)}`."
-        text += " Such workers do not see later changes to the dataset." * value["persistent"]
-        return [Edit(text, next(iter(loader.made_at()), None))]
+        return [Edit(f"{text} {self.warning(value)}".strip(), next(iter(loader.made_at()), None))]
+
+    def warning(self, value: Any) -> str:
+        return "Persistent workers do not see changes that the script makes to a dataset later." * bool(
+            value["persistent"]
+        )
 
     def environment(self, value: Any) -> dict[str, str]:
         return {"STOKER_SWAP_LOADER": "1"}

@@ -11,6 +11,7 @@ import io
 import os
 import shutil
 import stat
+import threading
 from collections.abc import Callable, Iterator
 from os import listdir, lstat, mkdir, scandir
 from types import FunctionType
@@ -46,12 +47,30 @@ class _Scratch:
     def __init__(self, root: str, writable: list[str]) -> None:
         self._root, self._writable = root, tuple(os.path.join(each, "") for each in writable)
         self._removed: tuple[str, ...] = ()
+        self._real_folders: dict[str, str] = {}
+        self._followed: dict[str, str] = {}  # links to files, which were written through
+        self._resolving = threading.local()
 
-    def _diverted(self, path: Any) -> str | None:
-        """Return a path in its absolute form, or None if it is to be used as it is."""
+    def _real(self, path: str) -> str:
+        self._resolving.now = True
+        try:
+            return os.path.realpath(path)
+        finally:
+            self._resolving.now = False
+
+    def _diverted(self, path: Any, follows_link: bool = False) -> str | None:
+        """Return a path without links among its folders, or None if it is to be used as it is."""
         if not isinstance(path, str | bytes | os.PathLike) or "://" in (name := os.fsdecode(path)) or not name:
             return None
-        absolute = os.path.abspath(name)
+        if getattr(self._resolving, "now", False):
+            return None
+        folder, leaf = os.path.split(os.path.abspath(name))
+        if folder not in self._real_folders:
+            self._real_folders[folder] = self._real(folder)
+        absolute = os.path.join(self._real_folders[folder], leaf)
+        if follows_link and stat.S_ISLNK(_mode(absolute)):
+            self._followed[absolute] = self._real(absolute)
+        absolute = self._followed.get(absolute, absolute)
         return None if os.path.join(absolute, "").startswith(self._writable) else absolute
 
     def _is_removed(self, absolute: str) -> bool:
@@ -69,8 +88,7 @@ class _Scratch:
         copy, exists = self._root + absolute, os.path.exists(path)
         if exists and not (os.path.isfile(path) or os.path.isdir(path)):  # a device or a pipe
             return path
-        if os.path.isdir(os.path.dirname(absolute)) or not keeps_contents:
-            self._make_folders(os.path.dirname(copy))
+        self._make_folders(os.path.dirname(copy))
         if keeps_contents and exists and not _mode(copy):
             (shutil.copytree if os.path.isdir(path) else shutil.copyfile)(absolute, copy)
         return copy
@@ -87,6 +105,7 @@ class _Scratch:
         return self.to_write(path)
 
     def to_open(self, path: Any, writes: bool, truncates: bool, is_exclusive: bool) -> Any:
+        self._diverted(path, follows_link=writes)
         if is_exclusive:
             return self.to_create(path)
         return self.to_write(path, not truncates) if writes else self.to_read(path)
@@ -178,7 +197,7 @@ def install(patches: Patches, root: str, writable: list[str]) -> None:
         return scratch.to_open(path, bool(flags & _WRITING), bool(keeps_nothing), bool(flags & os.O_EXCL))
 
     def hook_writer(name: str, position: int, keyword: str, module: Any) -> None:
-        translate(module, name, position, keyword, lambda path, *_: scratch.to_write(path))
+        translate(module, name, position, keyword, lambda path, *_: scratch.to_open(path, True, True, False))
 
     def hook_file(name: str, module: Any) -> None:
         translate(getattr(module, name), "__init__", 1, "name", by_mode(2))

@@ -26,8 +26,10 @@ _SAVERS = [
     ("keras", "Model", "save"),
     ("keras", "Model", "save_weights"),
 ]
-_REACHING_OUT = frozenset(["socket.connect", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"])
-_MOST_LOSSES, _LINGER_S = 40, 30
+_REACHING_OUT = frozenset(
+    ["socket.connect", "http.client.send", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"]
+)
+_MOST_LOSSES, _LINGER_S = 1000, 30
 
 
 def start() -> None:
@@ -51,7 +53,7 @@ class _Reporter:
         self._steps, self._next_report, self._resumed = 0, 1, time.perf_counter()
         self._losses: list[Any] = []
         self._losses_seen = 0
-        self._by_optimizer = self._talking = False
+        self._by_optimizer = self._talking = self._has_left = False
         self._stepper: tuple[int, int] | None = None  # the process and the thread
         self._loops: Loops | None = None
         self._fifos: tuple[int, int] | None = None
@@ -93,6 +95,8 @@ class _Reporter:
         if self._steps == 1:
             self._stepper, self._loops = (os.getpid(), threading.get_ident()), Loops()
             self._fifos = self._open_fifos() if _rank() == 0 else None
+        elif self._loops and (self._has_left or not self._steps & (self._steps - 1)) and self._loops.have_ended():
+            self._has_left, self._loops = False, Loops()  # the earlier loop was only a warm-up
         if self._steps == self._next_report and self._fifos and self._is_stepper():
             self._report_step()
 
@@ -138,12 +142,14 @@ class _Reporter:
             self._ask("save")
 
     def _check_loop(self, event: str) -> None:
-        """Report if the loop has ended. A process that is not the lead waits there to be stopped with it."""
-        if self._loops is not None and self._is_stepper() and self._loops.have_ended():
+        """Report if the loop has ended. A process that is not the lead stops if it would reach out."""
+        if self._loops is None or not self._is_stepper() or (event == "left" and (self._has_left or not self._fifos)):
+            return
+        if self._loops.have_ended():
             if self._fifos is None:
                 self._stop()
             self._ask(event)
-            self._loops, self._next_report = None, self._steps + 1
+            self._has_left = True
 
     def _ask(self, event: str, **fields: Any) -> None:
         self._talking = True
@@ -154,8 +160,6 @@ class _Reporter:
         if int(answer) == STOP:
             self._stop()
         self._next_report, self._talking = int(answer), False
-        if self._loops is None and event == "step":  # an earlier loop was only a warm-up
-            self._loops = Loops()
 
     def _send(self, event: str, **fields: Any) -> None:
         try:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import select
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -16,15 +15,17 @@ from typing import Any, Self
 
 import psutil
 
-from stoker.probe.config import ProbeConfig, environment_for
+from stoker.errors import UsageError
+from stoker.probe.config import ProbeConfig, environment_for, has_startup_folder
 from stoker.record.writer import FOLDER
 from stoker.tools.launch import cannot_run
 from stoker.tuning.lever import Settings, environment_with
 from stoker.tuning.trial import plan
 from stoker.tuning.trial.sandbox import Sandbox
+from stoker.tuning.trial.scratch import Scratch, remove_tree
 
 Event = dict[str, Any]
-_POLL_S, _STOPPING_S = 0.2, 30.0
+_POLL_S, _STOPPING_S = 0.1, 30.0
 # Trackers would list each trial as a run.
 _QUIET = {"WANDB_MODE": "disabled", "COMET_START_ONLINE": "0", "NEPTUNE_MODE": "debug", "PYTHONUNBUFFERED": "1"}
 
@@ -38,7 +39,7 @@ class TrialFailed(Exception):
 
     def __init__(self, trial: "Trial", status: str, message: str) -> None:
         super().__init__(message)
-        self.trial, self.status = trial, status
+        self.trial, self.status, self.step = trial, status, trial.step
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Launcher:
     """What all trials share."""
 
     command: list[str]
-    scratch: Path
+    scratch: Scratch
     logs: Path
     sandbox: Sandbox
     deadline: float  # by `time.monotonic`
@@ -60,10 +61,10 @@ class Trial:
 
     def __init__(self, launcher: Launcher, settings: Settings, profile: ProbeConfig | None = None) -> None:
         self._launcher, self._unread, self._is_frozen = launcher, b"", False
-        self.awaits_answer = False
+        self.awaits_answer, self.step = False, 0
         launcher.started += 1
         self.log = launcher.logs / f"{launcher.started}.log"
-        self._folder = Path(tempfile.mkdtemp(prefix="", dir=launcher.scratch))
+        self._folder = Path(tempfile.mkdtemp(prefix="", dir=launcher.scratch.folder))
         self._events, self._answers = (_fifo(self._folder / name) for name in (plan.EVENTS, plan.ANSWERS))
         try:
             with self.log.open("wb") as log:
@@ -79,6 +80,7 @@ class Trial:
         except OSError as error:
             raise cannot_run(launcher.command, error) from error
         self.pid = self._process.pid
+        launcher.scratch.add_group(self.pid)
         self._family: set[psutil.Process] = set()
 
     def _environment(self, settings: Settings, profile: ProbeConfig | None) -> dict[str, str]:
@@ -110,13 +112,30 @@ class Trial:
                 raise TrialFailed(self, "crashed" if code else "ended", self._last_words(code))
             elif time.monotonic() > end:
                 raise TrialFailed(self, "hung", f"It made no progress for {patience_s:.0f} s.")
+            elif self._launcher.started == 1 and not self.step:
+                self._check_hooked()
             self._launcher.on_wait()
         line, _, self._unread = self._unread.partition(b"\n")
         event: Event = json.loads(line)
         if event["step"] == 1:
             self._find_family()  # a launcher that dies leaves its ranks behind
-        self.awaits_answer = True
+        self.awaits_answer, self.step = True, event["step"]
         return event
+
+    def _check_hooked(self) -> None:
+        """Raise `UsageError` if a wrapper has started a Python that will not run our `sitecustomize`."""
+        waiting = []
+        with contextlib.suppress(psutil.Error):
+            waiting.append(psutil.Process(self.pid))
+        for process in waiting:
+            with contextlib.suppress(psutil.Error):
+                if not os.path.basename(process.exe()).lower().startswith("python"):
+                    waiting += process.children()
+                elif (variables := process.environ()) and not has_startup_folder(variables):
+                    raise UsageError(
+                        "The command replaces PYTHONPATH, by which a trial is followed and stopped. "
+                        'Have it add to the variable instead: PYTHONPATH="$PYTHONPATH:yours".'
+                    )
 
     def _last_words(self, code: int) -> str:
         lines = [line.strip() for line in self.log.read_bytes()[-20_000:].decode(errors="replace").splitlines()]
@@ -160,6 +179,7 @@ class Trial:
                     self._family.update(member.children(recursive=True))
                     member.send_signal(number)
         self._signal(signal.SIGKILL)
+        self._launcher.scratch.forget_group(self.pid)
         self._process.wait()
         for fifo in (self._events, self._answers):
             os.close(fifo)
@@ -169,11 +189,3 @@ class Trial:
 def _fifo(path: Path) -> int:
     os.mkfifo(path)
     return os.open(path, os.O_RDWR)
-
-
-def remove_tree(folder: Path) -> None:
-    """Remove a scratch folder. An overlay leaves a folder there that even its owner may not open."""
-    for locked in folder.glob("**/work/work"):
-        with contextlib.suppress(OSError):
-            locked.chmod(0o700)
-    shutil.rmtree(folder, ignore_errors=True)

@@ -132,8 +132,12 @@ def _caches() -> list[Path]:
     """Return where libraries keep downloads and compiled code, which every trial would otherwise make again."""
     usual = user_cache_path(appauthor=False, opinion=False)
     folders = [cache_folder(), usual / "stoker", _inductor_cache(), Path(__file__).parents[2] / "__pycache__"]
-    folders += [Path.home() / ".nv", Path.home() / ".triton", usual / "huggingface", usual / "torch"]
-    variables = "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR"
+    folders += [Path.home() / ".nv", Path.home() / ".triton"]
+    # Users keep their own models beside these.
+    folders += [Path(os.environ.get("TORCH_HOME") or usual / "torch", "hub").absolute()]
+    hugging_face = Path(os.environ.get("HF_HOME") or usual / "huggingface").absolute()
+    folders += [hugging_face / name for name in ("hub", "datasets", "modules", "xet") if hugging_face.exists()]
+    variables = "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR"
     folders += [Path(os.environ[name]).absolute() for name in variables if os.environ.get(name)]
     for folder in folders:
         if not folder.exists() and os.access(next(each for each in folder.parents if each.exists()), os.W_OK):
