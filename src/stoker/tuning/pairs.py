@@ -11,7 +11,7 @@ from stoker.tuning.first_run import FirstRun
 from stoker.tuning.lever import Settings, lever
 from stoker.tuning.trial.process import Launcher, Trial, TrialFailed
 
-_BLOCKS, _FEWEST_BLOCKS, _WARM_UP_SHARE = 24, 2, 0.2
+WARM_UP_SHARE, _FEWEST_BLOCKS = 0.2, 2
 _HOPELESS = 1.25  # times the baseline's time
 _STARTUP_PATIENCE_S, _PATIENCE_S = 20.0, 10.0
 
@@ -38,6 +38,10 @@ class BaselineFailed(Exception):
     """The script failed without any lever."""
 
 
+class TooLong(Exception):
+    """The script saves or ends too soon for this length. The argument is the most steps that a run can have."""
+
+
 @dataclass
 class _Side:
     """One of a pair's two runs. `marks` are the steps that end its first step, its warm-up and each block."""
@@ -59,6 +63,7 @@ class _Side:
         setup_s = sum(lever(name).setup_s for name in self.settings)
         usual_s = max(self.first.slowest_s, (mark - self._step) * self.first.loop_s / self.first.steps)
         patience_s = _PATIENCE_S + 5 * usual_s if self._step else _STARTUP_PATIENCE_S + 3 * self.first.startup_s
+        began = time.monotonic()
         try:
             while True:
                 if trial.awaits_answer:
@@ -71,10 +76,15 @@ class _Side:
                     raise TrialFailed(trial, "ended", f"It ended after {event['step']} steps.")
         except TrialFailed as failure:
             if failure.status != "ended" or len(self.blocks) < 2 + _FEWEST_BLOCKS:
+                is_too_long = trial.step >= self.first.steps and (failure.status == "ended" or not self.settings)
+                if is_too_long and self.marks[-1] > self.first.steps:
+                    raise TooLong(max(self.first.steps, trial.step - 1)) from None
                 raise failure if self.settings else BaselineFailed(f"{failure} See {trial.log}.") from None
             self.has_ended = True
             return
-        self.blocks.append(Block(mark - self._step, event["seconds"], event.get("graphs", 0) != self._graphs))
+        # By our clock, since its workers go on until we hold them. Both sides start at once, though.
+        seconds = time.monotonic() - began if self._step else event["seconds"]
+        self.blocks.append(Block(mark - self._step, seconds, event.get("graphs", 0) != self._graphs))
         self._step, self._graphs = mark, event.get("graphs", 0)
         self.losses += event["losses"]
         self.has_ended = len(self.blocks) == len(self.marks)
@@ -83,19 +93,27 @@ class _Side:
         self._trial.freeze()
 
 
-def marks_for(steps: int) -> list[int]:
-    """Return the steps at which a run of this length reports."""
-    warm_up = max(2, round(_WARM_UP_SHARE * steps))
-    return [1, *np.unique(np.linspace(warm_up, steps, _BLOCKS + 1).round().astype(int)).tolist()]
+def _marks(steps: int, blocks: int) -> list[int]:
+    warm_up = max(2, round(WARM_UP_SHARE * steps))
+    return [1, *np.unique(np.linspace(warm_up, steps, blocks + 1).round().astype(int)).tolist()]
 
 
-def time_pair(launcher: Launcher, first: FirstRun, settings: Settings, steps: int, in_turns: bool) -> Pair:
-    """Time the baseline over the first run's steps, and the levers over `steps`.
+class Length(NamedTuple):
+    """The steps of the baseline and of the trial, and the blocks into which each is cut after its warm-up."""
+
+    baseline: int
+    trial: int
+    blocks: int
+
+
+def time_pair(launcher: Launcher, first: FirstRun, settings: Settings, length: Length, in_turns: bool) -> Pair:
+    """Time the baseline and the levers.
 
     With `in_turns`, both are alive, and alternate block by block, so a drift in the machine's speed hits them alike.
     Otherwise they run one after the other.
     """
-    baseline, trial = _Side({}, marks_for(first.steps), first), _Side(settings, marks_for(steps), first)
+    baseline = _Side({}, _marks(length.baseline, length.blocks), first)
+    trial = _Side(settings, _marks(length.trial, length.blocks), first)
     sides = [baseline, trial] if launcher.started % 4 < 2 else [trial, baseline]
     for alive in [sides] if in_turns else [[side] for side in sides]:
         with contextlib.ExitStack() as stack:
@@ -119,7 +137,7 @@ def _steady(baseline: _Side, trial: _Side) -> list[tuple[Block, Block]]:
 
 def _is_hopeless(baseline: _Side, trial: _Side) -> bool:
     blocks = _steady(baseline, trial)
-    return len(blocks) >= 6 and all(
+    return len(blocks) >= 4 and all(
         new.seconds / new.steps > _HOPELESS * old.seconds / old.steps for old, new in blocks
     )
 

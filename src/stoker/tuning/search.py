@@ -9,13 +9,14 @@ from stoker.tuning import losses
 from stoker.tuning.evidence import Evidence
 from stoker.tuning.first_run import FirstRun
 from stoker.tuning.lever import Proposal, Settings, Skip, lever, lever_names
-from stoker.tuning.pairs import BaselineFailed, Pair, time_pair
+from stoker.tuning.pairs import WARM_UP_SHARE, BaselineFailed, Length, Pair, TooLong, time_pair
 from stoker.tuning.speedup import Speedup, speedup_of, spread_between_runs
 from stoker.tuning.trial.process import Launcher, OutOfTime, TrialFailed
 
 LEAST_GAIN = 1.05
 _MOST_PAIRS, _CONFIRMING_PAIRS = 3, 2
-_MUCH_FASTER, _MOST_STRETCH, _NOTABLE_ONE_OFF_S = 1.8, 10, 1.0
+_SCREENING_S, _CONFIRMING_S, _BLOCK_S, _FEWEST_BLOCKS = 2.5, 6.0, 0.25, 6  # of the baseline's steady steps
+_MUCH_FASTER, _MOST_STRETCH, _NOTABLE_ONE_OFF_S = 2.5, 10, 1.0
 
 
 @dataclass(eq=False)
@@ -29,7 +30,8 @@ class Measurement:
     results: str = losses.UNCHECKED
     problem: str = ""
     log: str | None = None
-    steps: int = 0  # that each of its runs makes
+    seconds: float = _SCREENING_S
+    stretch: float = 1.0  # its runs' steps, against the baseline's
     first_one_off_s: float = 0.0  # later starts may find a cache
     kept: bool = False
 
@@ -110,7 +112,7 @@ class Search:
         deadline = self.launcher.deadline
         for proposal in proposals:
             has_winner = winners or any(map(self._is_good, tried))
-            last_moment = deadline - _CONFIRMING_PAIRS * self._pair_s * bool(has_winner)
+            last_moment = deadline - _CONFIRMING_PAIRS * (self._pair_s + _CONFIRMING_S) * bool(has_winner)
             if has_winner and time.monotonic() + self._pair_s > last_moment:
                 self.skipped |= {} if tried else {name: "the budget was too short"}
                 break
@@ -133,7 +135,7 @@ class Search:
     def _choose(self, winners: list[Measurement]) -> None:
         """Measure the winners again, together. What was picked for its figure needs a new one."""
         settings = {name: value for each in reversed(winners) for name, value in each.settings.items()}
-        together = Measurement(settings, steps=max(each.steps for each in winners))
+        together = Measurement(settings, seconds=_CONFIRMING_S, stretch=max(each.stretch for each in winners))
         if any(each.results == losses.CHANGED for each in winners):
             together.results = losses.CHANGED
         best = winners[0]
@@ -182,7 +184,6 @@ class Search:
     def _measure(self, measurement: Measurement, fewest_pairs: int, repeats: Measurement | None = None) -> None:
         """Add pairs of runs until it is clear whether the levers gain."""
         self.measurements.append(measurement)
-        measurement.steps = measurement.steps or (repeats.steps if repeats else self.first.steps)
         try:
             while len(measurement.pairs) < fewest_pairs or self._is_unclear(measurement, fewest_pairs):
                 self.before_pair(measurement)
@@ -197,15 +198,17 @@ class Search:
     def _is_unclear(self, measurement: Measurement, fewest_pairs: int) -> bool:
         if measurement.speedup is None or len(measurement.pairs) >= _MOST_PAIRS + fewest_pairs - 1:
             return False
-        return self._is_allowed(measurement) and measurement.gain >= LEAST_GAIN and measurement.speedup.low < 1.02
+        name = next(iter(measurement.settings))
+        rivals = [each.gain for each in self.measurements[:-1] if name in each.settings and self._is_good(each)]
+        to_beat = LEAST_GAIN * (max(rivals, default=1) if fewest_pairs == 1 else 1)
+        return self._is_allowed(measurement) and measurement.gain >= to_beat and measurement.speedup.low < 1.02
 
     def _add_pair(self, measurement: Measurement, repeats: Measurement | None) -> None:
+        began, length = time.monotonic(), self._length(measurement)
         try:
-            began, pair = time.monotonic(), self._time_pair(measurement)
-        except TrialFailed as failure:
-            if failure.status != "ended" or not self.first.steps <= failure.step < measurement.steps:
-                raise
-            self._most_steps = measurement.steps = failure.step
+            pair = self._time_pair(measurement, length)
+        except TooLong as limit:
+            self._most_steps = min(limit.args[0], length.trial - 1)
             return
         self._pair_s = min(self._pair_s, time.monotonic() - began) if self._pairs else time.monotonic() - began
         self._pairs.append(pair)
@@ -217,24 +220,27 @@ class Search:
             measurement.problem = "Its losses differ from those of the row above, so the dataset keeps some state."
         if measurement.results not in (losses.CHANGED, losses.NOT_FINITE) or results == losses.NOT_FINITE:
             measurement.results = results
-        if (steps := self._steps_for(pair, measurement)) > measurement.steps and results != losses.CHANGED:
-            measurement.steps = steps
-            return
+        gain = sum(pair.baseline) / sum(pair.trial)
+        if "loader" in measurement.settings and gain > _MUCH_FASTER and measurement.stretch == 1:
+            # Over few steps, a much faster trial would live on the batches that were loaded in its warm-up.
+            measurement.stretch = min(gain, _MOST_STRETCH)
+            if self._length(measurement).trial > 1.5 * length.trial and self._is_allowed(measurement):
+                return
         measurement.pairs.append(pair)
         measurement.status = "measured"
         measurement.speedup = speedup_of(measurement.pairs, spread_between_runs(self.in_turns, self._pairs))
 
-    def _steps_for(self, pair: Pair, measurement: Measurement) -> int:
-        """Return more steps for a much faster trial. Over few, it would live on the batches loaded in its warm-up."""
-        gain, first = sum(pair.baseline) / sum(pair.trial), self.first
-        if gain < _MUCH_FASTER or first.ended_by != "time" or measurement.pairs or measurement.steps > first.steps:
-            return measurement.steps
-        most = (self.evidence.total_steps or float("inf")) * self.updates_per_step - 1
-        steps = int(min(first.steps * min(gain, _MOST_STRETCH), most, self._most_steps))
-        return steps if steps > 1.5 * first.steps and "loader" in measurement.settings else measurement.steps
+    def _length(self, measurement: Measurement) -> Length:
+        """Return the steps that take the measurement's time, as far as the script may have them."""
+        first, update_s = self.first, self.evidence.step_s / self.updates_per_step
+        most = min(self._most_steps, (self.evidence.total_steps or float("inf")) * self.updates_per_step - 1)
+        most = max(most, first.steps) if first.ended_by == "time" else first.steps
+        steps = min(max(first.steps, measurement.seconds / update_s / (1 - WARM_UP_SHARE)), most)
+        blocks = max(_FEWEST_BLOCKS, round(steps * (1 - WARM_UP_SHARE) * update_s / _BLOCK_S))
+        return Length(int(steps), int(min(steps * measurement.stretch, most)), blocks)
 
-    def _time_pair(self, measurement: Measurement) -> Pair:
-        arguments = self.launcher, self.first, measurement.settings, measurement.steps
+    def _time_pair(self, measurement: Measurement, length: Length) -> Pair:
+        arguments = self.launcher, self.first, measurement.settings, length
         if not self.in_turns:
             return time_pair(*arguments, in_turns=False)
         try:

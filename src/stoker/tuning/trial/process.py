@@ -39,7 +39,7 @@ class TrialFailed(Exception):
 
     def __init__(self, trial: "Trial", status: str, message: str) -> None:
         super().__init__(message)
-        self.trial, self.status, self.step = trial, status, trial.step
+        self.trial, self.status = trial, status
 
 
 @dataclass
