@@ -1,6 +1,6 @@
 """Stoker keeps training fed: it finds what a run is waiting for, and removes the wait.
 
-The public interface is what `__all__` lists here and in `stoker.vision`, `torch`, `keras` and `train`.
+The public interface is what `__all__` lists here and in `stoker.vision`, `text`, `torch`, `keras` and `train`.
 Names are imported on first use, so `import stoker` loads neither NumPy nor Numba.
 """
 
@@ -8,9 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stoker import vision
+    from stoker import text, vision
     from stoker.data.cluster.factory import Ray
-    from stoker.data.dataset import Dataset, concat, source
+    from stoker.data.dataset import Dataset, concat, mix, source
     from stoker.data.loader import Loader
     from stoker.errors import StokerError, StokerWarning
     from stoker.probe.session import step
@@ -27,12 +27,14 @@ __all__ = [
     "StokerError",
     "StokerWarning",
     "concat",
+    "mix",
     "open",
     "parse",
     "pipe",
     "profile",
     "source",
     "step",
+    "text",
     "vision",
 ]
 
@@ -43,6 +45,7 @@ _HOMES = {
     "StokerError": "stoker.errors",
     "StokerWarning": "stoker.errors",
     "concat": "stoker.data.dataset",
+    "mix": "stoker.data.dataset",
     "open": "stoker.sources.opening",
     "parse": "stoker.sources.records.parsing",
     "pipe": "stoker.sources.records.pipe",

@@ -1,7 +1,7 @@
 """The conventional name of a sample's image, and the rules that hold for that field where no operator is involved.
 
 Sources write the field, and the trainer and the tools read it. The operators of `stoker.vision` take its name from
-their `Context`. The loader never names it, and only applies the two rules below.
+their `Context`. The loader never names it, and only applies the rules below.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,12 @@ IMAGE = "image"
 NEVER_PADDED = {
     IMAGE: "Give the images one size first, such as with .map(vision.Resize((224, 224))), and one number of channels."
 }
+
+
+def extent_of(image: Any) -> tuple[int, int]:
+    """Return an image's height and width. Floats have their channels first, and whole numbers have them last."""
+    height, width = image.shape[:2] if image.dtype.kind in "iub" else image.shape[-2:]
+    return height, width
 
 
 def sample_check_for(function: Callable[..., Any]) -> Callable[[str, Any], None] | None:

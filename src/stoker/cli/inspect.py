@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from stoker.cli.options import Data, Flags, with_data_flags
+from stoker.cli.options import Data, Eos, Flags, TextField, Tokenizer, with_data_flags
 from stoker.errors import StokerWarning, StorageError, as_storage_error
 from stoker.host.atomic import write_text
 
@@ -31,6 +31,10 @@ def inspect(
     html: Annotated[
         Path | None, Option(metavar="[PAGE.html]", help=f"Also write a page with a contact sheet. Default: {_PAGE}.")
     ] = None,
+    tokenizer: Tokenizer = None,
+    field: TextField = "text",
+    eos: Eos = None,
+    length: Annotated[int, Option(min=1, help="The tokens in a row, for the figures on padding.")] = 2048,
     *,
     flags: Flags,
 ) -> None:
@@ -40,10 +44,11 @@ def inspect(
     from stoker.sources.opening import open_split, splits_of
     from stoker.tools.contact_sheet import contact_sheet
     from stoker.tools.inspection import inspect as inspected
+    from stoker.tools.token_figures import tokenizing
 
     if html is not None and (html.is_dir() or not html.parent.is_dir()):
         raise StorageError(f"Cannot write the page {html}. Give --html a file in a folder that exists.")
-    found, result = inspected(data, options_from_flags(flags))
+    found, result = inspected(data, options_from_flags(flags), tokenizing(tokenizer, field, eos), length)
     print(json.dumps(result, indent=2) if as_json else inspection.text_of(result))
     if html is not None:
         images = next(iter(result["splits"].values()))["images"]

@@ -22,6 +22,11 @@ Device = Annotated[str | None, Option(metavar="NAME", help="Default: cuda, else 
 BatchSize = Annotated[int, Option(min=1, help="Samples in one pass of the model.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
+# For text.
+Tokenizer = Annotated[str | None, Option(metavar="NAME", help="Tokenise text with this, as text.Tokenize does.")]
+TextField = Annotated[str, Option("--field", metavar="NAME", help="The field of text.")]
+Eos = Annotated[str | None, Option(metavar="TOKEN", help="The token to append to each document, or its id.")]
+
 # How to read DATA.
 Format = Annotated[str | None, Option("--format", metavar="NAME", help="As for stoker.open. Default: recognised.")]
 Image = Annotated[str | None, Option(metavar="COLUMN", help="A table's column of images, by name or number from 0.")]

@@ -4,16 +4,20 @@ from typing import Annotated
 
 from typer import Option
 
-from stoker.cli.options import Data, Flags, with_data_flags
+from stoker.cli.options import Data, Eos, Flags, TextField, Tokenizer, with_data_flags
 
 
 @with_data_flags("columns")
-def index(data: Data, *, flags: Flags) -> None:
-    """Build indexes ahead of time, so that training decodes only the part of each JPEG that it crops."""
+def index(data: Data, tokenizer: Tokenizer = None, field: TextField = "text", eos: Eos = None, *, flags: Flags) -> None:
+    """Tokenise text and build indexes ahead of time. Training then decodes only the part of a JPEG that it crops."""
     from stoker.sources.arguments import options_from_flags
     from stoker.tools.index import build_indexes
+    from stoker.tools.token_figures import tokenizing
 
-    for split, done in build_indexes(data, options_from_flags(flags)).items():
+    for split, done in build_indexes(data, options_from_flags(flags), tokenizing(tokenizer, field, eos)).items():
+        if isinstance(done, str):
+            print(f"{split}: {done}")
+            continue
         if done is None:
             print(f"{split}: the seek index is off, by STOKER_SEEK_INDEX or on this system. Any records are indexed.")
             continue

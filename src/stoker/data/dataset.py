@@ -2,13 +2,13 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
-from stoker.data import subsets
+from stoker.data import packing, subsets
 from stoker.data.cache.sample_cache import cached
 from stoker.data.exec.dispatch import Dispatcher
 from stoker.data.exec.inline import run_task
@@ -17,8 +17,9 @@ from stoker.data.exec.runtime import Runtime
 from stoker.data.plan.ranks import RankShare
 from stoker.data.plan.shuffle_check import check_blocks
 from stoker.data.plan.stream_plan import Plan, StreamPlan, plan_for
-from stoker.data.spec.arguments import whole_number
+from stoker.data.spec.arguments import one_of, whole_number
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
+from stoker.data.spec.packing import IDS, Packing
 from stoker.data.spec.recipe import Batch, Filter, Map, Operator, Placed, Recipe, is_idle, parses
 from stoker.data.spec.sources import RecordStream, wrap
 from stoker.data.spec.steps import ENDLESS, Step, StreamStep
@@ -26,10 +27,11 @@ from stoker.errors import PositionError, StreamError, UsageError
 from stoker.kernels.keys import derive_key
 
 _PLAIN_KEY = derive_key(0, 0)  # seed 0, epoch 0
+_LONG = "split", "cut", "drop"
 
 
 class Dataset:
-    """A source of samples and the steps that follow. Made by `stoker.open`, `source` and `concat`.
+    """A source of samples and the steps that follow. Made by `stoker.open`, `source`, `concat` and `mix`.
 
     Iterating or indexing evaluates it plainly: on this thread, one step after another, with seed 0. For
     training, hand it to a `Loader`, which gives the same values faster.
@@ -58,6 +60,9 @@ class Dataset:
         """
         step = Shuffle(whole_number("block", block, 1), whole_number("buffer", buffer, 1))
         check_blocks(self._recipe, step.block)
+        beneath = packing.shuffled_beneath(self._recipe, lambda each: Dataset(each).shuffle(block=block)._recipe)
+        if beneath is not None:
+            return Dataset(beneath)
         steps = self._recipe.steps
         at = len(steps)
         for number in reversed(range(len(steps))):  # an endless sequence is shuffled one pass at a time
@@ -137,7 +142,7 @@ class Dataset:
         drop_last: bool = False,
         collate: Callable[[list[Any]], Any] | None = None,
         *,
-        pad: float | None = None,
+        pad: float | Mapping[str, float] | None = None,
     ) -> "Dataset":
         """Gather the samples into batches.
 
@@ -145,20 +150,71 @@ class Dataset:
             n: The number of samples in a batch, on each rank.
             drop_last: Whether to leave out a last batch that is short.
             collate: Turns a list of samples into a batch. By default, arrays and numbers are stacked.
-            pad: The value with which to fill arrays of varying length up to the batch's longest. For parsed records
-                it defaults to 0.
+            pad: The value with which to fill arrays of varying length up to the batch's longest, or a dict with one
+                for each field. For parsed records it defaults to 0.
         """
         if collate is not None and not callable(collate):
             raise UsageError(f"collate must be a function that takes a list of samples, not {collate!r}.")
-        if pad is not None and (isinstance(pad, bool) or not isinstance(pad, Real) or collate is not None):
+        if pad is not None and collate is not None:
             raise UsageError(f"pad takes the number to fill arrays up with, and no collate beside it, not {pad!r}.")
+        pad = None if pad is None else packing.checked_pad(pad)
         if pad is None and any(parses(step) for _, steps in self._recipe.paths() for step in steps):
             pad = 0
         return self._then(Batch(whole_number("The batch size", n, 1), bool(drop_last), collate, pad))
 
+    def pack(
+        self,
+        length: int,
+        strategy: Literal["concat", "best_fit"] = "concat",
+        pad: int | Mapping[str, float] = 0,
+        *,
+        long: Literal["split", "cut", "drop"] = "split",
+    ) -> "Dataset":
+        """Pack documents into rows of exactly `length` tokens. After `shuffle`, each epoch packs anew.
+
+        A row has `input_ids`, `position_ids` (from 0 in each piece of a document), `segment_ids` (from 1; 0 is
+        padding), and every other field that has a value for each token. No token is dropped unless `long` says so.
+
+        Args:
+            length: The tokens in a row.
+            strategy: "concat" joins the documents and cuts wherever a row ends, so only the last row is padded.
+                "best_fit" splits only a document that is longer than a row.
+            pad: The token that fills rows up, or a dict with a value for each field. Otherwise `labels` are filled up
+                with -100, and other fields with 0.
+            long: Whether to "split" a document that is longer than a row, "cut" its end off, or "drop" it.
+        """
+        strategy, long = one_of("strategy", strategy, ["concat", "best_fit"]), one_of("long", long, _LONG)
+        asked = Packing(whole_number("The length of a row", length, 1), strategy, packing.checked_pad(pad), long, IDS)
+        return Dataset(packing.packed(self._recipe, asked))
+
+    def bucket(
+        self,
+        max_tokens: int,
+        pad: float | Mapping[str, float] = 0,
+        *,
+        field: str | int | None = None,
+        long: Literal["split", "cut", "drop"] | None = None,
+    ) -> "Dataset":
+        """In place of `batch`: gather samples of like length, so that under 5% is padding.
+
+        Batches of `input_ids` get an `attention_mask`. Samples of no length are left out.
+
+        Args:
+            max_tokens: The most that a batch may hold on each rank, with its padding. Of images, it counts pixels.
+            pad: The value to fill arrays up with, or a dict with one for each field. Beside `input_ids`, `labels` are
+                otherwise filled up with -100, and other fields with 0.
+            field: Whose length counts. By default `input_ids`, or else the field that varies in size.
+            long: Whether to "split", "cut" or "drop" a sample that is longer than `max_tokens`. By default, tokens are
+                split with a warning, and other data is an error.
+        """
+        limit, long = whole_number("max_tokens", max_tokens, 1), one_of("long", long, [None, *_LONG])
+        return Dataset(packing.packed(self._recipe, Packing(limit, "bucket", packing.checked_pad(pad), long, field)))
+
     def repeat(self, n: int | None = None) -> "Dataset":
         """Make `n` passes in one epoch, or passes without end. Each has its own order and random draws."""
-        return self._then(Repeat(ENDLESS if n is None else whole_number("repeat's n", n, 0)))
+        return Dataset(
+            packing.repeated(self._recipe, Repeat(ENDLESS if n is None else whole_number("repeat's n", n, 0)))
+        )
 
     def take(self, n: int) -> "Dataset":
         """Keep the first `n` samples, shared among the ranks; after `batch`, the first `n` steps of each rank."""
@@ -175,7 +231,7 @@ class Dataset:
         """
         if not isinstance(fraction, Real) or not 0 < float(fraction) < 1:
             raise UsageError(f"split takes the fraction to hold out, between 0 and 1, not {fraction!r}.")
-        rest, held_out = subsets.split(self._recipe, float(fraction), whole_number("seed", seed))
+        rest, held_out = packing.split(self._recipe, float(fraction), whole_number("seed", seed))
         return Dataset(rest), Dataset(held_out)
 
     @cached_property
@@ -243,3 +299,26 @@ def concat(datasets: Iterable[Any]) -> Dataset:
     if isinstance(datasets, Dataset):
         raise UsageError("concat takes a list of datasets: concat([first, second]).")
     return Dataset(subsets.joined([source(dataset)._recipe for dataset in datasets]))
+
+
+def mix(
+    datasets: Iterable[Any],
+    weights: Iterable[float],
+    *,
+    by: Literal["samples", "tokens"] = "samples",
+    until: Literal["all", "first"] = "all",
+) -> Dataset:
+    """Draw from datasets in turns, each in its own order and with its own steps. Classes are merged by name.
+
+    Over every prefix, each has had its share to within one sample.
+
+    Args:
+        datasets: Shuffle each before, if it is to be shuffled.
+        weights: Their proportions, which need not sum to 1.
+        by: Whether the weights count "samples", or the "tokens" of `input_ids`.
+        until: With "all", an epoch lasts until every dataset has been drawn whole, and those that run out sooner begin
+            again. With "first", it ends as soon as one has run out.
+    """
+    if isinstance(datasets, Dataset | Mapping):
+        raise UsageError("mix takes a list of datasets: mix([first, second], [3, 1]).")
+    return Dataset(packing.mixed([source(dataset)._recipe for dataset in datasets], weights, by, until))

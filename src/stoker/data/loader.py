@@ -16,6 +16,7 @@ from stoker.data.exec.executor import BatchResult
 from stoker.data.exec.runtime import Cancelled
 from stoker.data.output.memory import aligned_buffer
 from stoker.data.pipeline import pipeline_of
+from stoker.data.plan.describing import describe_sequences
 from stoker.data.plan.epochs import epoch_tasks, sources_with_set_epoch, tasks_are_arithmetic, waits_for_each_epoch
 from stoker.data.plan.order import length_of
 from stoker.data.plan.ranks import describe_launch, launch_for, shard_for
@@ -24,6 +25,7 @@ from stoker.data.plan.state import Position, describe_order, from_state, require
 from stoker.data.plan.stream_plan import Plan, StreamPlan, plan_for
 from stoker.data.run.batching import Work
 from stoker.data.run.skipping import AllSkipped, Skipped
+from stoker.data.sequences.token_cache import token_caches
 from stoker.data.spec.arguments import one_of, whole_number
 from stoker.data.spec.steps import ENDLESS
 from stoker.data.tune.explain import explain
@@ -194,6 +196,7 @@ class Loader:
         for source in sources_with_set_epoch(self._recipe, cached=True):
             source.set_epoch(0)  # so that the cache holds the same whenever it is filled
         stores, self._stores = self._stores, self._recipe.renew_caches()
+        self._stores += [cache.renew(reach) for cache, reach in token_caches(self._recipe).items()]
         for source in (with_set_epoch := sources_with_set_epoch(self._recipe)):
             source.set_epoch(self._position.epoch)
         workers = self._engine.workers
@@ -267,7 +270,9 @@ class Loader:
         launch = self._launch if self._engine.times.batches else launch_for(*self._given)
         caches = (each.describe() for each in self._recipe.caches())
         fetches = describe_fetches(self._plan, self._recipe)
-        return explain(times_of(self), [describe_launch(launch), *self._policy.describe(), *fetches, *caches])
+        sequences = describe_sequences(self._recipe, derive_key(self._position.seed, self._position.epoch))
+        notes = [describe_launch(launch), *self._policy.describe(), *fetches, *caches, *sequences]
+        return explain(times_of(self), notes)
 
     def close(self) -> None:
         """Stop the workers and free what was prefetched. A later loop starts them again."""

@@ -10,7 +10,7 @@ import numpy as np
 from stoker.data.exec.processes.worker import Pipeline
 from stoker.data.run.program import Program
 from stoker.data.source import Source
-from stoker.data.spec.recipe import Batch, Filter, Map, Recipe
+from stoker.data.spec.recipe import Batch, Filter, Map, Packed, Recipe
 from stoker.data.spec.sources import Columns, Indexed, Reiterable
 
 
@@ -29,7 +29,7 @@ def _parts_of(plan: object) -> list[Any]:
             waiting += gc.get_referents(value)
         elif str(type(value).__module__).startswith("stoker.") and id(value) not in parts:
             parts[id(value)] = value
-            if not isinstance(value, Source | Reiterable | Program | Batch):
+            if not isinstance(value, Source | Reiterable | Program | Batch | Packed):
                 waiting += getattr(value, "__dict__", {}).values()
     return list(parts.values())
 

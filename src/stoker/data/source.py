@@ -9,6 +9,7 @@ from stoker.kernels.array_types import Indices
 
 if TYPE_CHECKING:
     from stoker.storage.fetched.fetching import RemoteSamples
+    from stoker.storage.tokens import TokenIndex
 
 Classes = tuple[str, ...]
 
@@ -39,6 +40,7 @@ class Source(ABC):
     names_itself = False  # or else `name` gives only an index
     classes: Classes | None = None
     is_test_split = False
+    is_unbroken = False  # whether a sample is a whole file of tokens, with no mark of where documents end
     remote: "RemoteSamples | None" = None  # if the bytes of its samples must be fetched
 
     @abstractmethod
@@ -54,4 +56,8 @@ class Source(ABC):
 
     def labels(self) -> Indices | None:
         """Return every sample's label, or None if that would take reading the samples."""
+        return None
+
+    def token_index(self) -> "TokenIndex | None":
+        """Return where the samples lie, if they are nothing but `input_ids` in files."""
         return None

@@ -1,7 +1,6 @@
 """The `Dataset` methods that need labels or a fixed order: `sample`, `split` and `concat`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,8 @@ import numpy as np
 from stoker.data.plan.order import Order, length_of
 from stoker.data.source import Classes, Source
 from stoker.data.spec.index_steps import Repeat, Select, Shuffle, Take, Weighted
-from stoker.data.spec.recipe import Batch, Cache, Joined, Recipe, Relabel, is_users, parses
+from stoker.data.spec.orders import is_endless, unshuffled
+from stoker.data.spec.recipe import Batch, Cache, Joined, Mixed, Packed, Recipe, Relabel, is_users, parses
 from stoker.data.spec.steps import ENDLESS, IndexStep, Step
 from stoker.errors import UsageError
 from stoker.kernels.array_types import Indices
@@ -24,7 +24,8 @@ def weighted(recipe: Recipe, weights: Any) -> Recipe:
             "sample needs one weight for each of a fixed list of samples. Call it once, before filter, "
             "batch, repeat() or a take of shuffled data, and not on an iterable."
         )
-    recipe = _unshuffled(recipe)
+    require_steady([recipe], "sample")
+    recipe = unshuffled(recipe)
     if isinstance(weights, str):
         if weights != "balanced":
             raise UsageError(f'sample takes a weight for each sample, or "balanced", not {weights!r}.')
@@ -55,7 +56,7 @@ def split(recipe: Recipe, fraction: float, seed: int) -> tuple[Recipe, Recipe]:
             "split needs a fixed list of distinct samples, or one could land on both sides. "
             "Call it before repeat, sample, filter, batch or take, and not on an iterable."
         )
-    source = _unshuffled(Recipe(recipe.source)).source
+    source = unshuffled(Recipe(recipe.source)).source
     order = Order(length_of(Recipe(source)), base.steps, salt=0)
     keys = np.full(order.length, derive_key(seed, -5), np.uint64)
     indices, _ = order.trace(np.arange(order.length), keys)
@@ -90,8 +91,14 @@ def joined(parts: Sequence[Recipe]) -> Recipe:
         raise UsageError("concat needs at least one dataset.")
     if any(part.has(Batch) or _endless(part) for part in parts):
         raise UsageError("concat joins samples, one dataset after another. Call batch and repeat() after it.")
+    return Recipe(merged(parts, "concat"))
+
+
+def merged(parts: Sequence[Recipe], what: str) -> Joined:
+    """Return the parts as one source, with their classes merged by name."""
+    require_steady(parts, what)
     classes = merge_classes([part.source.classes for part in parts if part.source.classes is not None])
-    return Recipe(Joined(tuple(_relabelled(part, classes) for part in parts), classes))
+    return Joined(tuple(_relabelled(part, classes) for part in parts), classes)
 
 
 def merge_classes(lists: Sequence[Classes]) -> Classes | None:
@@ -120,20 +127,24 @@ def _may_read_labels(step: Step) -> bool:
 
 
 def _endless(recipe: Recipe) -> bool:
-    return not recipe.has_iterable and length_of(recipe) == ENDLESS
+    return not recipe.has_iterable and is_endless(recipe) and length_of(recipe) == ENDLESS
 
 
-def _unshuffled(recipe: Recipe) -> Recipe:
-    source = recipe.source
-    if isinstance(source, Joined):
-        source = replace(source, parts=tuple(map(_unshuffled, source.parts)))
-    return Recipe(source, tuple(step for step in recipe.steps if not isinstance(step, Shuffle)))
+def require_steady(recipes: Sequence[Recipe], what: str) -> None:
+    """Raise if one of these packs other documents in each epoch, and so has no fixed length."""
+    if any(isinstance(recipe.source, Packed) and not recipe.source.is_steady for recipe in recipes):
+        raise UsageError(
+            f"{what} needs a fixed number of rows, and these are packed from other documents in each epoch, as after "
+            "mix, sample or a take of shuffled data. Do it before pack, or call repeat() on the documents."
+        )
 
 
 def labels_of(recipe: Recipe) -> Indices | None:
     """Return the label at each position of a recipe without a random order, or None if they are not known."""
     if isinstance(recipe.source, Source):
         labels = recipe.source.labels()
+    elif isinstance(recipe.source, Mixed | Packed):
+        return None
     else:
         known = [labels for part in recipe.parts if (labels := labels_of(part)) is not None]
         labels = np.concatenate(known) if len(known) == len(recipe.parts) else None

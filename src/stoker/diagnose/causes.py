@@ -239,7 +239,7 @@ IN_INPUT = [
         "tokenising",
         r"tokenization_\S*\.(__call__|_?(batch_)?encode\w*|tokenize)( |$)|(^| )(tokenizers|nltk|spacy|sentencepiece)\.",
         "Training waits for input: the same text is tokenised in every epoch.",
-        "Tokenise once before training, in batches, and keep the ids.",
+        "Tokenise once before training, in batches, and keep the ids: stoker.text.Tokenize does that.",
     ),
     *EVERYWHERE,
     Cause(

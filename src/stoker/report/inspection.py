@@ -105,6 +105,7 @@ def facts_of(split: dict[str, Any]) -> dict[str, str]:
         return next(iter(counts)) if len(counts) == 1 else listed + ", ..." * (len(counts) > 6)
 
     facts = {"samples": f"{split['samples']:,}"}
+    facts |= _token_facts(split["tokens"]) if "tokens" in split else {}
     if not (images := split["images"]):
         return facts | {f"field {field}": several(kinds) for field, kinds in split["fields"].items()}
     spread = "; ".join("{0} {min:,} to {max:,}, median {median:,}".format(s, **images[s]) for s in ("height", "width"))
@@ -114,6 +115,21 @@ def facts_of(split: dict[str, Any]) -> dict[str, str]:
         "mean": str(images["mean"]),
         "deviation": str(images["std"]),
     }
+
+
+def _token_facts(tokens: dict[str, Any]) -> dict[str, str]:
+    total, length, padding = tokens["tokens"], tokens["length"], tokens["padding"]
+    facts = {
+        "tokens": f"{total:,} in {_count(tokens['documents'], 'document')}"
+        + f"; {tokens['empty']:,} more are empty" * bool(tokens["empty"]),
+        "lengths": "{min:,} to {max:,}, median {median:,}".format(**tokens["lengths"]),
+        f"over {length:,}": f"{_count(tokens['longer'], 'document')}; cutting them would lose "
+        f"{tokens['lost_by_cutting'] / max(1, total):.1%} of the tokens",
+        "padding": f"{padding['fixed']:.1%} if each is padded to {length:,}; {padding['bucket']:.1%} with bucket, "
+        f"{padding['best_fit']:.1%} with best_fit, {padding['concat']:.1%} with concat",
+    }
+    shares = ", ".join(f"{each / max(1, total):.1%}" for each in tokens["by_source"])
+    return facts | ({"sources' shares": shares} if len(tokens["by_source"]) > 1 else {})
 
 
 def class_table(result: dict[str, Any]) -> dict[str, list[int]]:

@@ -27,6 +27,8 @@ from stoker.sources.records.parsing import decoding_of, schema_of
 from stoker.sources.records.shard import Shard
 from stoker.sources.tables import finding as tables
 from stoker.sources.tables.reading import is_in_memory, refuse_as_lines
+from stoker.sources.tokens import finding as tokens
+from stoker.sources.tokens.files import TokenFile
 from stoker.storage.files import printable
 
 Location = str | os.PathLike[str]
@@ -58,6 +60,7 @@ def open(
     encoding: str | None = None,
     columns: Iterable[str | int] = (),
     bits: int | None = None,
+    eos: int | None = None,
 ) -> Dataset:
     """Open the data at `path` as a `Dataset`, recognising its layout and its format.
 
@@ -71,7 +74,7 @@ def open(
             name. A table of images may also be a DataFrame, an Arrow table or a dict of columns.
         split: "train", "val", "test", or the name of another. By default the training split, or the only one.
         format: Names the layout instead of having it recognised: "folder", "images", "cifar", "idx", "npz",
-            "manifest", "parquet", "tfrecord", "recordio", "mxnet", "webdataset", "jsonl" or "lines".
+            "tokens", "manifest", "parquet", "tfrecord", "recordio", "mxnet", "webdataset", "jsonl" or "lines".
         raw: Give each record unparsed. `stoker.parse` is the step that parses it later.
         dtypes: The types of the fields of records, as in `stoker.parse`. For a table, whether a column or the
             "label" is "str" or a number type.
@@ -99,6 +102,8 @@ def open(
             is not is read as Windows-1252, with a warning.
         columns: Further columns, which are kept as fields of each sample.
         bits: How many bits the values of 16-bit images use, such as 12. That range is then scaled to the mode's.
+        eos: The id that ends each document in a flat file of tokens, which is otherwise one long document. Such a file
+            needs `dtypes={"input_ids": "uint16"}` or the like, unless it has a header or a Megatron `.idx`.
 
     Returns:
         A dataset whose samples are dicts: `{"image": uint8 H x W x C, "label": int}` for labelled images, and the
@@ -126,6 +131,7 @@ def open(
         decoding=decoding_of(mode, exif, draft, bits),
         reader=ReaderConfig(limit, whole_number("max_corrupt", max_corrupt, 0)),
         multipart=one_of("multipart", multipart, ["auto", "mxnet", "plain"]),
+        eos=None if eos is None else whole_number("eos", eos, 0),
         remote=remote_of(storage_options, timeout, retries, local_copy),
     )
     if raw and options.schema.names:
@@ -218,13 +224,14 @@ class _Found:
     images: list[Path] = field(default_factory=list)
     parquet: list[Path] = field(default_factory=list)
     shards: list[Shard] = field(default_factory=list)
+    token_files: list[TokenFile] = field(default_factory=list)
     by_pattern: bool = False
 
 
 def find(path: Location | Iterable[Location] | Any, options: Options) -> list[Collection]:
     """Return the datasets at these locations. Loose files of one kind among them count as one."""
     if options.format is not None:
-        one_of("format", options.format, [*IMAGE_FORMATS, "manifest", "parquet", *shard_files.FORMATS])
+        one_of("format", options.format, [*IMAGE_FORMATS, tokens.FORMAT, "manifest", "parquet", *shard_files.FORMATS])
     if is_in_memory(path):
         return [tables.find_in_memory(path, options)]
     locations = list(path) if isinstance(path, Iterable) and not isinstance(path, str | bytes) else [path]
@@ -235,12 +242,17 @@ def find(path: Location | Iterable[Location] | Any, options: Options) -> list[Co
     for location in texts:
         name = location.lower().replace("_", "-").replace("cifar-", "cifar")
         is_named = name in named.NAMES and not os.path.exists(location)
-        own = _Found([named.find(name)]) if is_named else _gather(location, options)
+        own = _Found([named.find(name)]) if is_named else _gather(tokens.with_suffix(location), options)
         every.found += own.found
         every.images += own.images
         every.parquet += own.parquet
         every.shards += own.shards
+        every.token_files += own.token_files
         every.by_pattern |= own.by_pattern
+    if every.token_files:
+        every.found.append(tokens.from_files(every.token_files))
+    if options.eos is not None and not any(each.layout == tokens.FORMAT for each in every.found):
+        raise UsageError("eos= divides a flat file of tokens into documents. For text, pass it to text.Tokenize.")
     if every.parquet:
         every.found.append(parquet_files.from_files(every.parquet, options, every.by_pattern, texts))
     if every.shards:
@@ -254,6 +266,9 @@ def _gather(location: str, options: Options) -> _Found:
     """Return what one path or pattern holds."""
     format, (paths, by_pattern) = options.format, expand(location, options.remote)
     paths = paths if format in shard_files.FORMATS else zips.as_folders(paths, by_pattern)
+    token_files, folders = tokens.among(paths, options, by_pattern)
+    if token_files or folders:
+        return _Found(folders, token_files=token_files, by_pattern=by_pattern)
     own, others = _Found(by_pattern=by_pattern), list[Path]()
     for each in (each for each in paths if not (by_pattern and each.suffix == INDEX_SUFFIX)):
         if format in (None, "images", "folder") and is_image_file(each):

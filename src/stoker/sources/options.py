@@ -28,6 +28,7 @@ class Options:
     encoding: str | None = None
     label_pattern: re.Pattern[str] | None = None  # in place of `label`: its group in each image's path
     root: Path | None = None
+    eos: int | None = None  # that ends each document in a flat file of tokens
     remote: Remote = field(default_factory=Remote)
 
     @property

@@ -13,6 +13,7 @@ from stoker.sources.options import Options
 from stoker.sources.tables import finding as tables
 from stoker.sources.tables import pixels
 from stoker.sources.tables.reading import NAMED_AS_TABLE
+from stoker.sources.tokens.finding import ADVICE as TOKENS_ADVICE
 from stoker.storage.files import entries, printable, version_of
 
 IMAGE_FORMATS = "cifar", "idx", "folder", "npz", "images"
@@ -60,6 +61,8 @@ def why_not(path: Path, format: str | None) -> str:
         remedy = "Unpack it and open the folder." if archive else f"Stoker reads {expected}."
         if path.suffix.lower() in (".xls", ".xlsx", ".ods"):
             remedy = "Save it as CSV, or load it with pandas.read_excel and pass the DataFrame in place of the path."
+        if path.suffix.lower() in (".bin", ".npy"):
+            remedy += f" {TOKENS_ADVICE}"
         return f"{printable(path)} is not a kind of data that Stoker recognises. {remedy}"
     below, files = entries(path)
     if not below and not files:
@@ -71,4 +74,6 @@ def why_not(path: Path, format: str | None) -> str:
     return (
         f"No data found in {printable(path)}, which holds {sample}{', ...' * (len(below + files) > 3)}. Stoker "
         f"reads {expected}; to join several datasets, use a pattern such as {printable(path / '*')}."
+        + f" {TOKENS_ADVICE}"
+        * any(name.endswith((".bin", ".npy")) for name in files)
     )

@@ -7,17 +7,20 @@ import numpy as np
 
 from stoker.conventions import IMAGE
 from stoker.data.chunk import Chunk, Rows
+from stoker.data.dataset import Dataset
 from stoker.data.loader import Loader
 from stoker.data.output.memory import BatchMemory
+from stoker.data.sequences.token_cache import token_caches
 from stoker.data.source import Source
 from stoker.data.spec.recipe import Standalone
-from stoker.errors import StorageError
+from stoker.errors import StorageError, UsageError
 from stoker.formats.images.encoded import EncodedImages
+from stoker.host.progress import progress
 from stoker.kernels.jpeg.seek import has_record
 from stoker.sources.opening import find, open_split, splits_of
 from stoker.sources.options import Options
 from stoker.storage.seek_index import is_switched_on
-from stoker.tools.progress import progress
+from stoker.text import Tokenize
 from stoker.vision.files import FileImages
 from stoker.vision.images import seek_index_of
 
@@ -52,14 +55,30 @@ class _IndexImages(Standalone):
         chunk.samples, chunk.table = None, {"sizes": Rows(sizes, np.arange(len(chunk)))}
 
 
-def build_indexes(data: list[str], options: Options | None = None) -> dict[str, IndexTotals | None]:
-    """Index every split, and return each one's totals, or None where the seek index is off.
+def _index_tokens(samples: Dataset, tokenize: Tokenize | None) -> str:
+    if tokenize is None:  # opening them has indexed them
+        indexes = [source.token_index() for source, _ in samples._recipe.paths() if isinstance(source, Source)]
+        return f"{sum(index.total for index in indexes if index):,} tokens in {len(samples):,} documents are indexed."
+    if not (caches := token_caches(samples.map(tokenize)._recipe)):
+        raise UsageError("This data can only be read in order, so it is tokenised as it is read. Decompress it first.")
+    for cache, reach in caches.items():
+        cache.fill(reach)
+    return " ".join(cache.describe() for cache in caches)
+
+
+def build_indexes(
+    data: list[str], options: Options | None = None, tokenize: Tokenize | None = None
+) -> dict[str, IndexTotals | str | None]:
+    """Index every split, and return each one's totals, a sentence on its tokens, or None where the seek index is off.
 
     Records need no work here, since opening them indexes them.
     """
-    found, results = find(data, options or Options()), dict[str, IndexTotals | None]()
+    found, results = find(data, options or Options()), dict[str, IndexTotals | str | None]()
     for split in splits_of(found):
         samples, totals = open_split(found, split), np.zeros(3, np.int64)
+        if tokenize is not None or all(each.layout == "tokens" for each in found):
+            results[split] = _index_tokens(samples, tokenize)
+            continue
         if not is_switched_on():
             results[split] = None
             continue

@@ -10,15 +10,17 @@ import numpy as np
 
 from stoker.data.dataset import Dataset
 from stoker.data.loader import Loader, without_limit_on_skipping
-from stoker.errors import DataError, gathered_warnings
+from stoker.errors import DataError, SampleError, gathered_warnings, warn
+from stoker.host.progress import progress
 from stoker.sources.collection import Collection
 from stoker.sources.layout import is_image, is_image_file
 from stoker.sources.opening import every_split, find, open_split
 from stoker.sources.options import Options
 from stoker.storage.file_list import FileList
 from stoker.storage.files import printable, walk
+from stoker.text import Tokenize
 from stoker.tools.examine import Examine, SampleFacts
-from stoker.tools.progress import progress
+from stoker.tools.token_figures import token_figures
 
 VERSION = 1
 _AT_ONCE, _NO_LABEL, _MOST_KINDS = 64, -1, 20
@@ -115,16 +117,38 @@ class _Split:
         }
 
 
-def inspect(data: list[str], options: Options) -> tuple[list[Collection], dict[str, Any]]:
+def inspect(
+    data: list[str], options: Options, tokenize: Tokenize | None = None, length: int = 2048
+) -> tuple[list[Collection], dict[str, Any]]:
     """Return the datasets at these locations, and the contents of `stoker inspect --json`."""
     with gathered_warnings() as warnings:
-        result = _inspected(found := find(data, options))
+        result = _inspected(found := find(data, options), tokenize, length)
     return found, result | {"warnings": warnings}
 
 
-def _inspected(found: list[Collection]) -> dict[str, Any]:
+def _tokens_of(data: Dataset, split: dict[str, Any], tokenize: Tokenize | None, length: int) -> dict[str, Any]:
+    """Return a split's figures on tokens, if it has any."""
+    if tokenize is None and "input_ids" not in split["fields"] and not _is_unbroken(data):
+        return {}
+    try:
+        figures = token_figures(data if tokenize is None else data.map(tokenize), length)
+    except (DataError, SampleError) as error:
+        warn(f"The tokens cannot be counted: {error}")
+        return {}
+    return {"tokens": figures, "samples": len(data)} if figures else {}
+
+
+def _is_unbroken(data: Dataset) -> bool:
+    """Whether a sample is a whole file of tokens, which may be far too large to examine."""
+    return any(getattr(source, "is_unbroken", False) for source, _ in data._recipe.paths())
+
+
+def _inspected(found: list[Collection], tokenize: Tokenize | None, length: int) -> dict[str, Any]:
     opened = {name: open_split(found, name) for name in every_split(found)}
-    splits = {name: _Split(data, f"Reading {name}") for name, data in opened.items()}
+    splits = {
+        name: _Split(data.take(0) if _is_unbroken(data) else data, f"Reading {name}") for name, data in opened.items()
+    }
+    summaries = {name: split.summary() for name, split in splits.items()}
     groups = _equal_samples(splits)
     within = ([each for each in group if each["split"] == name] for group in groups for name in splits)
     return {
@@ -132,7 +156,7 @@ def _inspected(found: list[Collection]) -> dict[str, Any]:
         "data": [collection.location for collection in found],
         "layout": ", ".join(dict.fromkeys(filter(None, _layouts(found, list(opened.values()))))),
         "classes": next((split.classes for split in splits.values() if split.classes), None),
-        "splits": {name: split.summary() for name, split in splits.items()},
+        "splits": {name: own | _tokens_of(opened[name], own, tokenize, length) for name, own in summaries.items()},
         "usage": [each._asdict() for collection in found for each in dict.fromkeys(collection.usage)],
         "passed_over": _passed_over(found),
         "duplicates": [group for group in within if len(group) > 1],

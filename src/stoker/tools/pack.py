@@ -22,6 +22,7 @@ from stoker.errors import DataError, StokerError, UsageError, as_storage_error
 from stoker.formats import framing, tar
 from stoker.formats.images.decoding import Decoding
 from stoker.host.atomic import replacing, write_text
+from stoker.host.progress import progress
 from stoker.sources.opening import every_split, find, open_split
 from stoker.sources.options import Options
 from stoker.sources.records.choice import FieldChoice
@@ -29,7 +30,6 @@ from stoker.sources.records.index import SUFFIX, index_bytes
 from stoker.sources.records.parsing import Parse
 from stoker.sources.records.sidecars import DESCRIPTION, DESCRIPTION_VERSION
 from stoker.tools.pack_samples import Encoder, KeepEncoded
-from stoker.tools.progress import progress
 
 SUFFIXES = {"webdataset": ".tar", "tfrecord": ".tfrecord", "recordio": ".recordio"}
 _AT_ONCE = 32

@@ -135,6 +135,15 @@ def records(folder: Path) -> None:
                 _drain(data if rows is varied else data.batch(4))
 
 
+def tokens(folder: Path) -> None:
+    """Pack, bucket and mix documents from files of the usual types."""
+    for dtype in ("uint16", "int32", "uint32"):
+        (np.arange(_COUNT * _SIDE) % _COUNT).astype(dtype).tofile(path := folder / f"{dtype}.bin")
+        data = stoker.open(path, dtypes={"input_ids": dtype}, eos=0).shuffle()
+        _drain(stoker.mix([data.pack(_SIDE), data.pack(_SIDE, "best_fit")], [1000, 1]).take(1000).batch(100))
+    _drain(data.bucket(_SIDE))
+
+
 def drop_in(folder: Path) -> None:
     """Load torchvision's ImageFolder, and a dataset of the user's own, through the drop-in DataLoader."""
     import torch
@@ -174,6 +183,7 @@ def pipelines() -> dict[str, Callable[[Path], None]]:
         **(with_torch if importlib.util.find_spec("torchvision") else {}),
         "colour operators": colours,
         "warps": warps,
+        "tokens": tokens,
         "float images": float_images,
         "erasing, mixing and whitening": regularisers,
         "float16": partial(sixteen_bits, "float16"),

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from stoker.errors import StokerError, UsageError
 from stoker.host.cores import available_cores
+from stoker.host.progress import progress
 from stoker.kernels.compiler.settings import QUIET
 from stoker.kernels.compiler.store import open_store
-from stoker.tools.progress import progress
 
 Variant = tuple[str, str, tuple[Any, ...]]  # a kernel's module, its name and a signature
 Entries = dict[str, Variant]  # by their names in the cache

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from stoker.host.code import contents_of, global_names, imported_inside, is_users_module, names_in
-from stoker.storage.stamps import stamp_of
+from stoker.storage.stamps import stamp_of, track_read
 
 _LONGEST_PATH = 4096
 _CACHED_FUNCTION = type(functools.cache(id))
@@ -48,6 +48,8 @@ class _Digest:
             names_a_file = (
                 len(text) < _LONGEST_PATH and ("." in str(text) or os.sep in str(text)) and os.path.isfile(text)
             )
+            if names_a_file:
+                track_read(text)
             self._write(text, stamp_of(text) if names_a_file else None)
         elif value is None or value is ... or kind in (bool, int, float, complex, range, bytes):
             self._write(value)
@@ -69,6 +71,8 @@ class _Digest:
             return list(value.items()) if kind is dict else [frozenset(value)] if kind is set else list(value)
         if isinstance(value, type | FunctionType | ModuleType):
             return self._add_code(value)
+        if kind.__module__.startswith("stoker.") and hasattr(kind, "_identity"):  # the rest of it is derived from that
+            return [value._identity()]
         if isinstance(value, CodeType):
             self._write(value.co_code, value.co_names, value.co_varnames[: value.co_argcount])
             return value.co_consts, [os.environ.get(text) for text in value.co_consts if _may_name_a_variable(text)]

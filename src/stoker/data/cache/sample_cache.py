@@ -35,10 +35,10 @@ def cached(recipe: Recipe, folder: Path | None, max_bytes: int | None) -> Recipe
     """Return the recipe with a cache step added. Raises if its samples are random, or have no fixed index."""
     if recipe.has_iterable:
         raise UsageError("cache knows samples by their index, and an iterable has none. Use stoker.source(list(...)).")
-    if recipe.has(Batch | StreamStep) or recipe.follows(Take, Filter):
+    if recipe.has(Batch | StreamStep) or recipe.has_packed or recipe.follows(Take, Filter):
         raise UsageError(
-            "cache keeps single samples. Call it before batch, before any stream step, and before a take that "
-            "follows a filter."
+            "cache keeps single samples. Call it before batch or pack, before any stream step, and before a take "
+            "that follows a filter."
         )
     stores = []
     for source, steps in recipe.paths():

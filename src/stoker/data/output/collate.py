@@ -14,12 +14,11 @@ _NUMBER = bool | int | float | complex | np.number | np.bool_
 _ARRAY_MARKS = "__array__", "__array_interface__"  # tensors have the first, Pillow's images the second
 
 
-def collate(
-    samples: Sequence[Any], name: Callable[[int], str], pool: Pool, pad: float | None = None, path: str = ""
-) -> Any:
+def collate(samples: Sequence[Any], name: Callable[[int], str], pool: Pool, pad: Any = None, path: str = "") -> Any:
     """Stack the samples into a batch. Strings and unknown objects are gathered in a list.
 
     `name(i)` says where sample i came from, and `path` where in a sample these values stand; both are for errors.
+    `pad` is one number, or a dict with one for each field. In that, "" is the sample itself, and None any other field.
     """
     kinds = [_kind(sample) for sample in samples]
     first, kind = samples[0], kinds[0]
@@ -31,6 +30,8 @@ def collate(
         _require_same(kinds, "is of the kind {}", name, path)
     if kind == "dict":
         _require_same([sorted(map(str, sample)) for sample in samples], "has the fields {}", name, path)
+        if isinstance(pad, Mapping) and not path and None not in pad and (unknown := pad.keys() - first.keys()):
+            raise UsageError(f"pad names {sorted(unknown)}, but {name(0)} has the fields {list(first)}.")
         return {key: collate([s[key] for s in samples], name, pool, pad, f"{path}[{key!r}]") for key in first}
     if kind == "sequence":
         _require_same([len(sample) for sample in samples], "has {} items", name, path)
@@ -48,13 +49,29 @@ def collate(
         _require_same([tuple(sample.shape) for sample in samples], "has the shape {}", name, path)
         return torch.stack(list(samples))
     arrays = [np.asarray(sample.detach().cpu() if hasattr(sample, "detach") else sample) for sample in samples]
-    if pad is not None and not _remedy_if_never_padded(path) and len({array.shape for array in arrays}) > 1:
+    if (pad := _pad_at(pad, path)) is not None and len({array.shape for array in arrays}) > 1:
         arrays = [np.atleast_1d(array) for array in arrays]
         if len({array.ndim for array in arrays}) == 1:
             return _padded(arrays, pad, pool)
     _require_same([array.shape for array in arrays], "has the shape {}", name, path)
     out = pool.empty((len(arrays), *arrays[0].shape), np.result_type(*{array.dtype for array in arrays}))
     return np.stack(arrays, out=out)
+
+
+def _pad_at(pad: Any, path: str) -> Any:
+    """Return the number that the value at this path is filled up with, if any. An image needs one of its own."""
+    if isinstance(pad, Mapping):
+        own = [value for field, value in pad.items() if path.startswith(f"[{field!r}]") or field == path]
+        if own:
+            return own[0]
+        pad = pad.get(None)
+    return None if _remedy_if_never_padded(path) else pad
+
+
+def require_fit(pad: float, dtype: np.dtype[Any]) -> None:
+    """Raise UsageError if an array of this type cannot hold the padding."""
+    if dtype.kind in "iub" and not (float(pad).is_integer() and np.array(pad).astype(dtype) == pad):
+        raise UsageError(f"pad={pad!r} does not fit a field of {dtype}. Choose another value.")
 
 
 def _remedy_if_never_padded(path: str) -> str | None:
@@ -66,8 +83,7 @@ def _padded(arrays: list[Any], pad: float, pool: Pool) -> Any:
     # An empty list says nothing of its type.
     dtype = np.result_type(*({array.dtype for array in arrays if array.size} or {arrays[0].dtype}))
     out = pool.empty((len(arrays), *longest), dtype)
-    if dtype.kind in "iub" and not (float(pad).is_integer() and np.array(pad).astype(dtype) == pad):
-        raise UsageError(f"pad={pad!r} does not fit a field of {dtype}. Choose another value.")
+    require_fit(pad, dtype)
     out[...] = pad
     for row, array in zip(out, arrays, strict=True):
         row[tuple(map(slice, array.shape))] = array

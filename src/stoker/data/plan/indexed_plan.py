@@ -8,9 +8,10 @@ If the batches themselves are shuffled, repeated or counted, the row is laid out
 the epoch began, and a short batch leaves its cell partly empty. The cursor then holds that cell size too.
 """
 
+import copy
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -45,6 +46,14 @@ class IndexedPlan:
         self._stride = (self._batch.size if self._batch else 1) * shard.world_size
         self._drop_last = bool(self._batch and self._batch.drop_last)
 
+    def _of_epoch(self, key: int) -> Self:
+        """Return the plan for the epoch with this key, since the number of packed rows may depend on that."""
+        if (samples := self._samples.of_epoch(key)) is self._samples:
+            return self
+        plan = copy.copy(self)
+        plan._samples = samples
+        return plan
+
     def _batch_order(self, cell: int) -> Order:
         whole, short = divmod(self._samples.length, cell)
         batches = ENDLESS if self._samples.length == ENDLESS else whole + (short > 0 and not self._drop_last)
@@ -61,8 +70,9 @@ class IndexedPlan:
 
     def step_count(self, key: int) -> int:
         """Return this rank's number of batches in the epoch with this key."""
-        order = self._batch_order(self._stride)
-        whole, short = divmod(self._samples.length, self._stride)
+        plan = self._of_epoch(key)
+        order = plan._batch_order(self._stride)
+        whole, short = divmod(plan._samples.length, self._stride)
         if order.length == ENDLESS or not short or self._shard.share(short):
             return order.length
         batches, _ = order.trace(np.arange(order.length), np.full(order.length, key, np.uint64))
@@ -71,12 +81,12 @@ class IndexedPlan:
     def assignments(self, key: int, cursor: Any, dispatcher: Dispatcher) -> Iterator[Assignment]:
         """Yield the task for each batch after the cursor, in the epoch with this key."""
         if self._has_one_source and not self._batch_steps:
-            return self._in_blocks(key, cursor[0] if cursor else 0)
-        return self._starting_at(key, *(cursor or [0]))
+            return self._of_epoch(key)._in_blocks(key, cursor[0] if cursor else 0)
+        return self._of_epoch(key)._starting_at(key, *(cursor or [0]))
 
     def step(self, key: int, number: int) -> Assignment:
         """Return the task for one batch, by its number."""
-        return next(self._starting_at(key, number * self._stride))
+        return next(self._of_epoch(key)._starting_at(key, number * self._stride))
 
     def _in_blocks(self, key: int, first: int) -> Iterator[Assignment]:
         """Do as `_starting_at` does, for batches in sequence from one source. It plans several in the same calls."""

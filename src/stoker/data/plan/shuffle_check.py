@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
-from stoker.data.spec.recipe import Batch, Recipe
+from stoker.data.spec.recipe import Batch, Mixed, Recipe
 from stoker.data.spec.sources import Columns
 from stoker.data.spec.steps import Pairs, Step, Stream, StreamPass, StreamStep, batched
 from stoker.errors import warn
@@ -53,7 +53,7 @@ class _ShuffleCheck(Step):
     def __init__(self, recipe: Recipe, items: int, buffer: int) -> None:
         self._items, self._buffer = items, buffer
         self._wrappers = [step for step in reversed(recipe.steps) if isinstance(step, Take | Repeat | Shuffle)]
-        self._is_concat = len(recipe.parts) > 1
+        self._is_concat = len(recipe.parts) > 1 and not isinstance(recipe.source, Mixed)
         self._is_shards = hasattr(getattr(recipe.source, "items", None), "shards")
         self._has_warned = False
 

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.data.plan.order import layout_of, schedule_of
 from stoker.data.plan.stream_plan import Plan
 from stoker.data.source import Source
 from stoker.data.spec.index_steps import Shuffle
-from stoker.data.spec.recipe import Batch, Filter, Recipe
+from stoker.data.spec.recipe import Batch, Filter, Mixed, Packed, Recipe
 from stoker.data.spec.steps import CursorError, StreamStep
 from stoker.errors import UsageError
 
@@ -32,7 +33,13 @@ def describe_order(recipe: Recipe, world_size: int) -> str:
 
     Maps, workers, the batch size and the world size are free to change.
     """
-    if recipe.parts:
+    if isinstance(source := recipe.source, Packed):
+        tokens = layout_of(source).documents.source_tokens
+        words = [describe_order(source.documents, 1), f"{tokens} tokens", source.packing.order_text()]
+    elif isinstance(source, Mixed):
+        turns = zip(source.parts, schedule_of(source).quotas.tolist(), strict=True)
+        words = [f"mix({'; '.join(f'{quota} of {describe_order(part, 1)}' for part, quota in turns)}; {source.until})"]
+    elif recipe.parts:
         words = [f"concat({'; '.join(describe_order(part, 1) for part in recipe.parts)})"]
     else:
         words = [f"{len(recipe.source)} samples" if isinstance(recipe.source, Source) else "iterable"]

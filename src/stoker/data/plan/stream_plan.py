@@ -11,8 +11,9 @@ from itertools import chain, pairwise
 from typing import Any
 
 from stoker.data.exec.dispatch import Dispatcher
+from stoker.data.plan.bucket_plan import BucketPlan
 from stoker.data.plan.indexed_plan import IndexedPlan
-from stoker.data.plan.order import Samples
+from stoker.data.plan.order import Samples, schedule_of
 from stoker.data.plan.ranks import RankShare
 from stoker.data.plan.read_ahead import with_reads_begun
 from stoker.data.plan.shuffle_check import with_shuffle_check
@@ -28,8 +29,10 @@ from stoker.data.plan.streams import (
 )
 from stoker.data.run.batching import Assignment, Work
 from stoker.data.run.program import Program
-from stoker.data.spec.index_steps import Repeat, Shuffle, Take
-from stoker.data.spec.recipe import Batch, Cache, Filter, Joined, Map, Recipe, Relabel, SampleStep
+from stoker.data.sequences.streams import Interleaved
+from stoker.data.spec.index_steps import Repeat, Shuffle
+from stoker.data.spec.orders import can_be_ordered
+from stoker.data.spec.recipe import Batch, Cache, Filter, Joined, Map, Mixed, Packed, Recipe, Relabel, SampleStep
 from stoker.data.spec.sources import Reiterable
 from stoker.data.spec.steps import ENDLESS, IndexStep, Pairs, Stream, StreamPass, StreamStep
 
@@ -80,6 +83,8 @@ Plan = IndexedPlan | StreamPlan
 
 def plan_for(recipe: Recipe, shard: RankShare, fuse: bool) -> Plan:
     """Return the plan of one rank's batches. With `fuse`, neighbouring operators run as one stage."""
+    if isinstance(source := recipe.source, Packed) and source.packing.is_bucket and not recipe.is_stream:
+        return BucketPlan(recipe, source, shard, fuse)
     return (StreamPlan if recipe.is_stream else IndexedPlan)(recipe, shard, fuse)
 
 
@@ -132,7 +137,7 @@ def _stream_of(
     # A cache stays with the filters before it, since it knows samples by their place in the source.
     if isinstance(last, Map | Relabel) or (isinstance(last, Cache) and not recipe.has(Filter)):
         return _stream_of(earlier, (last, *later), fuse, part, later_buffer)
-    if not (recipe.has_iterable or recipe.has(Batch | StreamStep) or recipe.follows(Take, Filter)):
+    if can_be_ordered(recipe) and not recipe.has(Batch):
         # A filter commutes with shuffling and repeating, so those still move indices alone.
         if not recipe.has(Filter):
             return Positions(Samples(recipe, later, fuse, part=part))
@@ -153,4 +158,7 @@ def _stream_of(
     if isinstance(source, Reiterable):
         return Iterated(source, Program(later, fuse, part), bool(later_buffer))
     parts = enumerate(recipe.parts)
-    return Concatenated([_stream_of(each, later, fuse, f" of part {n}{part}", later_buffer) for n, each in parts])
+    streams = [_stream_of(each, later, fuse, f" of part {n}{part}", later_buffer) for n, each in parts]
+    return (
+        Interleaved(streams, schedule_of(source), source.until) if isinstance(source, Mixed) else Concatenated(streams)
+    )

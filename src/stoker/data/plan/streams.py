@@ -80,11 +80,12 @@ class Positions(Stream):
     samples: Samples
 
     def read(self, key: int, cursor: Any, run: StreamPass) -> Pairs:
-        for start in range(cursor or 0, self.samples.length, _CHUNK):
-            where = np.arange(start, min(start + _CHUNK, self.samples.length))
+        samples = self.samples.of_epoch(key)
+        for start in range(cursor or 0, samples.length, _CHUNK):
+            where = np.arange(start, min(start + _CHUNK, samples.length))
             order_keys = np.full(len(where), key, np.uint64)
             keys, items = sample_keys(order_keys, where).tolist(), {}
-            for program, source, indices, slots in self.samples.locate(where, order_keys, np.arange(len(where))):
+            for program, source, indices, slots in samples.locate(where, order_keys, np.arange(len(where))):
                 for index, slot in zip(indices.tolist(), slots.tolist(), strict=True):
                     items[slot] = Item(program, keys[slot], source, index)
             for slot in range(len(where)):

@@ -100,7 +100,7 @@ class Program:
         elif isinstance(source, Columns):
             source.load(chunk)
         elif isinstance(source, Records):
-            source.load(chunk)
+            source.load_into(chunk, None if self._stages else batch)
             chunk.sweep()
         else:
             indices = chunk.indices.tolist()

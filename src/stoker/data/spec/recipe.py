@@ -5,13 +5,15 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, TypeGuard, cast
 
 import numpy as np
 
+from stoker.conventions import IMAGE
 from stoker.data.chunk import Chunk, Stage
 from stoker.data.source import Classes, Source
+from stoker.data.spec.packing import Memo, Packing, Pad
 from stoker.data.spec.sources import Reiterable
 from stoker.data.spec.steps import Step, StreamStep
 from stoker.kernels.array_types import Indices
@@ -41,6 +43,10 @@ class Operator(Placed, ABC):
 
     def _check_ready(self) -> None:
         """Raise if the operator cannot be a step yet."""
+
+    def _changes(self, name: Any) -> bool:
+        """Whether it may make this field, or change its size."""
+        return bool(name == IMAGE)
 
 
 class Standalone(Operator):
@@ -123,7 +129,7 @@ class Batch(Step):
     size: int
     drop_last: bool
     collate: Callable[[list[Any]], Any] | None
-    pad: float | None = None
+    pad: Pad | None = None
 
     def order_text(self, is_stream: bool) -> str:
         return "batch"
@@ -156,10 +162,34 @@ class Joined:
 
 
 @dataclass(frozen=True)
+class Mixed(Joined):
+    """The source of a mix. The weights count "samples" or "tokens", and it runs until "all" or the "first" part ends."""
+
+    weights: tuple[float, ...]
+    by: str
+    until: str
+    schedule: Memo = field(default_factory=Memo, init=False, compare=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """The source of `pack` and `bucket`: rows or batches, which are planned on the lengths of these documents."""
+
+    documents: Recipe
+    packing: Packing
+    is_steady: bool  # whether every epoch has the same length
+    layout: Memo = field(default_factory=Memo, init=False)
+
+    @property
+    def classes(self) -> Classes | None:
+        return self.documents.source.classes if self.packing.is_bucket else None
+
+
+@dataclass(frozen=True)
 class Recipe:
     """A source and its steps. Its questions, such as `has`, look into the parts of a concat too."""
 
-    source: Source | Reiterable | Joined
+    source: Source | Reiterable | Joined | Packed
     steps: tuple[Step, ...] = ()
 
     def then(self, *steps: Step) -> Recipe:
@@ -170,15 +200,30 @@ class Recipe:
     def parts(self) -> tuple[Recipe, ...]:
         return self.source.parts if isinstance(self.source, Joined) else ()
 
+    @property
+    def beneath(self) -> tuple[Recipe, ...]:
+        """The recipes that its source is made of: parts, or the documents that are packed."""
+        return (self.source.documents,) if isinstance(self.source, Packed) else self.parts
+
+    def nested(self) -> Iterator[Recipe]:
+        """Yield this recipe and all those beneath it."""
+        yield self
+        for each in self.beneath:
+            yield from each.nested()
+
+    @property
+    def has_packed(self) -> bool:
+        return any(isinstance(each.source, Packed) for each in self.nested())
+
     def has(self, kind: Any) -> bool:
-        """Whether any step is an instance of `kind`."""
+        """Whether any step is an instance of `kind`, apart from those of packed documents."""
         return any(isinstance(step, kind) for step in self.steps) or any(p.has(kind) for p in self.parts)
 
     def paths(self) -> Iterator[tuple[Source | Reiterable, tuple[Step, ...]]]:
         """Yield each underlying source, with every step that its samples go through."""
-        if not isinstance(self.source, Joined):
+        if not isinstance(self.source, Joined | Packed):
             yield self.source, self.steps
-        for part in self.parts:
+        for part in self.beneath:
             for source, steps in part.paths():
                 yield source, (*steps, *self.steps)
 

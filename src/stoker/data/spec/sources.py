@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.data.chunk import Chunk, Rows
-from stoker.data.output.memory import Pool
+from stoker.data.output.memory import BatchMemory, Pool
 from stoker.data.output.tree import map_leaves
 from stoker.data.source import Classes, Column, Source, value_at
 from stoker.data.spec import tables
@@ -29,6 +29,10 @@ class Records(Source):
     @abstractmethod
     def load(self, chunk: Chunk) -> None:
         """Give the chunk its samples, or a column of them in `table[WHOLE]`."""
+
+    def load_into(self, chunk: Chunk, batch: BatchMemory | None) -> None:
+        """Do as `load` does. No step follows if there is a `batch`, so arrays may be written straight there."""
+        self.load(chunk)
 
     def read(self, index: int) -> Any:
         raise TypeError("Records are read by `load`.")

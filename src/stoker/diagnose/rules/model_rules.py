@@ -188,7 +188,8 @@ def padding(track: Track) -> Iterator[Claim]:
             "padding",
             MODEL,
             "Sequences are padded to a fixed length, so the model mostly computes on padding.",
-            "Pad each batch only to its longest sequence, in collate_fn.",
+            "Pad each batch only to its longest sequence, in collate_fn. Stoker's bucket(max_tokens) and "
+            "pack(length) leave almost no padding.",
             _passes_s(track) * (1 - longest / width),
             [f"Batches are {width} tokens wide, and their longest sequence has about {longest:.0f}."],
             [*setting[:2], *made, *track.lines_of("model")],

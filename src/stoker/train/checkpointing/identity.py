@@ -61,6 +61,8 @@ def _contents(source: Any) -> Iterator[Any]:
     for shard in getattr(source, "shards", ()):
         with shard.open() as file:
             yield b"%d" % shard.path.stat().st_size + file.read(1 << 12)
+    if isinstance(source, Source) and (tokens := source.token_index()) is not None:
+        yield b"%d" % tokens.total + tokens.lengths[_spread(len(source), _MOST_SIZED)].astype("<i8").tobytes()
     for column in source.columns.values() if isinstance(source, Columns) else ():
         if isinstance(column, np.ndarray) and column.dtype.kind != "O":
             yield np.ascontiguousarray(column[:: 1 + column.nbytes // _MOST_HASHED_BYTES]).view(np.uint8).data

@@ -1,4 +1,4 @@
-"""Shows the progress of a command that goes through all of its data."""
+"""Shows the progress of work that goes through all of a dataset."""
 
 import contextlib
 import sys

@@ -1,0 +1,163 @@
+"""Arithmetic on lengths: which pieces share a row or a bucket, and whose turn it is in a mix.
+
+Saved loader states depend on these exact results.
+"""
+
+import numpy as np
+
+from stoker.kernels.array_types import Indices
+from stoker.kernels.jit import helper, kernel
+from stoker.kernels.randomness import below
+
+CHECKPOINT_EVERY = 256
+_SWEEPS, _NEIGHBOURS = 4, 6
+_MOST_PADDING = 0.045
+
+
+@kernel
+def best_fit(sizes: Indices, length: int) -> Indices:
+    """Return the row of each piece by best-fit decreasing. `sizes` fall, from at most `length` to at least 1.
+
+    As sizes only fall, the rows that can take the piece at hand form a stack with the tightest on top. The others
+    wait in a list for each amount of room, until the sizes have come down to that.
+    """
+    count = len(sizes)
+    rows, room = np.empty(count, np.int64), np.empty(count, np.int64)
+    stack, following = np.empty(count, np.int64), np.empty(count, np.int64)
+    waiting = np.full(length + 1, -1, np.int64)
+    top, opened, level = 0, 0, length
+    for i in range(count):
+        while level > sizes[i]:
+            level -= 1
+            row = waiting[level]
+            while row >= 0:
+                stack[top], top, row = row, top + 1, following[row]
+        if top == 0:
+            stack[0], room[opened], top, opened = opened, length, 1, opened + 1
+        rows[i] = row = stack[top - 1]
+        room[row] -= sizes[i]
+        if room[row] < sizes[i]:
+            top -= 1
+            following[row], waiting[room[row]] = waiting[room[row]], row
+    return rows
+
+
+@kernel
+def count_best_fit(lengths: Indices, length: int) -> int:
+    """Return how many rows `best_fit` makes of documents that are split at `length`. It needs only a histogram."""
+    wanted, having = np.zeros(length, np.int64), np.zeros(length + 1, np.int64)  # pieces by size, rows by room
+    count = 0
+    for size in lengths:
+        if size >= length:
+            count, size = count + size // length, size % length
+        wanted[size] += 1
+    stack, top = np.empty(length + 1, np.int64), 0
+    for size in range(length - 1, 0, -1):
+        if having[size]:
+            stack[top], top = size, top + 1
+        left = wanted[size]
+        while left:
+            if top == 0:
+                having[length] = -(-left // (length // size))
+                stack[0], top, count = length, 1, count + having[length]
+            room = stack[top - 1]
+            filled = min(having[room], left // (room // size))
+            having[room % size] += filled
+            left -= filled * (room // size)
+            is_last = left > 0 and having[room] > filled
+            having[room] -= filled + is_last
+            if having[room] == 0:
+                top -= 1
+            if is_last:
+                having[room - left * size] += 1
+                stack[top], top, left = room - left * size, top + 1, 0
+    return count
+
+
+@kernel
+def exchange(sizes: Indices, rows: Indices, count: int, length: int, key: int) -> None:
+    """Move pieces between the `count` rows at random, wherever they fit. No row is added or emptied."""
+    room = np.full(count, length, np.int64)
+    for i in range(len(sizes)):
+        room[rows[i]] -= sizes[i]
+    for draw in range(_SWEEPS * len(sizes)):
+        i = draw % len(sizes)
+        own, other = rows[i], below(key, 2 * draw, count)
+        if sizes[i] <= room[other] and room[own] + sizes[i] < length:
+            room[own] += sizes[i]
+            room[other] -= sizes[i]
+            rows[i] = own = other
+        j = i + 1 + below(key, 2 * draw + 1, _NEIGHBOURS)  # only pieces of like size can swap in full rows
+        if j < len(sizes) and sizes[i] - sizes[j] <= room[rows[j]]:
+            room[own] += sizes[i] - sizes[j]
+            room[rows[j]] -= sizes[i] - sizes[j]
+            rows[i], rows[j] = rows[j], own
+
+
+@kernel
+def bucket_starts(lengths: Indices, breadths: Indices, limit: int) -> Indices:
+    """Return where each batch starts among samples of falling length, such that none has over `limit` with padding.
+
+    Batches are as full as can be, unless that pads too much. Each is then allowed ever less padding.
+    """
+    starts, allowed = np.empty(len(lengths), np.int64), limit
+    while True:
+        count = total = padded = i = 0
+        while i < len(lengths):
+            starts[count], count, first = i, count + 1, i
+            breadth, used, i = breadths[i], lengths[i] * breadths[i], i + 1
+            while i < len(lengths):
+                wider, more = max(breadth, breadths[i]), used + lengths[i] * breadths[i]
+                size = (i + 1 - first) * lengths[first] * wider
+                if size > limit or size - more > allowed:
+                    break
+                breadth, used, i = wider, more, i + 1
+            total, padded = total + used, padded + (i - first) * lengths[first] * breadth
+        if padded - total <= _MOST_PADDING * padded:
+            return starts[:count]
+        allowed = allowed * 3 // 4
+
+
+@helper
+def _next_turn(counts: Indices, step: int, quotas: Indices, period: int) -> int:
+    """Return the source of draw `step`, counted from 1, after each has had `counts`.
+
+    Of those that are behind, it is the one that would first fall too far behind. Every count then stays within less
+    than 1 of its share (Tijdeman, "The chairman assignment problem", 1980).
+    """
+    margin, best = max(2, 2 * len(quotas) - 2), -1
+    for i in range(len(quotas)):
+        if margin * (step * quotas[i] - counts[i] * period) >= period and (
+            best < 0 or (margin * (counts[i] + 1) - 1) * quotas[best] < (margin * (counts[best] + 1) - 1) * quotas[i]
+        ):
+            best = i
+    return best
+
+
+@kernel
+def mix_checkpoints(quotas: Indices, period: int, checkpoints: Indices) -> None:
+    """Fill each row of `checkpoints` with the sources' counts after so many times `CHECKPOINT_EVERY` draws."""
+    counts = np.zeros(len(quotas), np.int64)
+    for row in range(len(checkpoints)):
+        for i in range(len(quotas)):
+            checkpoints[row, i] = counts[i]
+        for step in range(row * CHECKPOINT_EVERY, (row + 1) * CHECKPOINT_EVERY):
+            counts[_next_turn(counts, step + 1, quotas, period)] += 1
+
+
+@kernel(nogil=False)
+def mix_draws(positions: Indices, quotas: Indices, period: int, checkpoints: Indices) -> Indices:
+    """Return two rows: the source at each position, and how many draws that source has had before."""
+    draws, counts, step = np.empty((2, len(positions)), np.int64), np.zeros(len(quotas), np.int64), 0
+    for n in range(len(positions)):
+        wanted = positions[n] % period
+        if not step <= wanted < step + CHECKPOINT_EVERY:
+            step = wanted - wanted % CHECKPOINT_EVERY
+            for i in range(len(quotas)):
+                counts[i] = checkpoints[wanted // CHECKPOINT_EVERY, i]
+        while step <= wanted:
+            step += 1
+            source = _next_turn(counts, step, quotas, period)
+            draws[0, n], draws[1, n] = source, positions[n] // period * quotas[source] + counts[source]
+            counts[source] += 1
+    return draws

@@ -1,0 +1,44 @@
+"""What `stoker inspect` and `stoker index` do with text and tokens."""
+
+from typing import Any
+
+from stoker.data.dataset import Dataset
+from stoker.data.plan.order import layout_of
+from stoker.data.sequences.figures import figures_of
+from stoker.data.spec.orders import can_be_planned
+from stoker.data.spec.recipe import Packed
+from stoker.errors import UsageError
+from stoker.text import Tokenize
+
+
+def tokenizing(tokenizer: str | None, field: str, eos: str | None) -> Tokenize | None:
+    """Return the step that the flags of a command stand for."""
+    if tokenizer is None and (eos is not None or field != "text"):
+        raise UsageError("--field and --eos say how text is tokenised. Name the tokenizer with --tokenizer.")
+    return None if tokenizer is None else Tokenize(tokenizer, field, int(eos) if eos and eos.isdecimal() else eos)
+
+
+def token_figures(data: Dataset, length: int) -> dict[str, Any] | None:
+    """Return the tokens and lengths of a dataset, and the padding of rows and buckets of `length`. A stream has none."""
+    if not can_be_planned(data._recipe):
+        return None
+    ways = {"concat": data.pack(length), "best_fit": data.pack(length, "best_fit")}
+    found = {}
+    for name, way in (ways | {"bucket": data.bucket(length, field="input_ids", long="split")}).items():
+        assert isinstance(packed := way._recipe.source, Packed)
+        found[name] = figures_of(layout_of(packed), 0)
+    figures = found["concat"]
+    kept = sum(min(each, length) * count for each, count in figures.lengths.items())
+    return {
+        "tokens": figures.tokens,
+        "by_source": [figures.by_source[number] for number, _ in enumerate(data._recipe.paths())],
+        "documents": figures.documents,
+        "empty": figures.lengths[0],
+        "lengths": figures.spread(),
+        "length": length,
+        "longer": figures.longer_than(length),
+        "lost_by_cutting": figures.tokens - kept,
+        "rows": {name: found[name].units for name in ways},
+        "padding": {name: each.padding for name, each in found.items()}
+        | {"fixed": 1 - kept / (figures.documents * length) if kept else 0.0},
+    }
