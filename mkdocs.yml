@@ -58,6 +58,7 @@ nav:
       - guides/sources.md
       - guides/tables.md
       - guides/records.md
+      - guides/tokens.md
       - guides/storage.md
       - guides/inspecting.md
       - guides/augmenting.md

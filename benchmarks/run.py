@@ -17,6 +17,7 @@ import footprint
 import one_line
 import remote
 import scaling
+import tokens
 import workers
 
 from stoker.host.cores import available_cores
@@ -80,6 +81,8 @@ def main():
     parser.add_argument("--photos", help="a folder with one subfolder of JPEGs for each class")
     parser.add_argument("--cifar", help="a folder of CIFAR-10's binary batches")
     every_row = ON_PHOTOS + ON_CIFAR + workers.ROWS + one_line.ROWS + remote.ROWS + [footprint.ROW, scaling.ROW]
+    every_row += tokens.ROWS
+    parser.add_argument("--text", help="a folder of JSON Lines and text files; default: Python's own source")
     parser.add_argument("--work", nargs="+", choices=every_row, help="default: all")
     parser.add_argument("--only", nargs="+", metavar="RECIPE", help="the peers to run; default: all")
     parser.add_argument("--workers", type=int, default=available_cores())
@@ -95,13 +98,16 @@ def main():
     on_s3 = [row for row in remote.ROWS if options.photos and row in (options.work or remote.ROWS)]
     starts = options.photos and footprint.ROW in (options.work or [footprint.ROW])
     scales = options.photos and scaling.ROW in (options.work or [scaling.ROW])
-    if not (chosen or rows or usual or on_s3 or scales or starts) or options.rounds < 1:
+    on_tokens = [row for row in tokens.ROWS if row in (options.work or tokens.ROWS)]
+    if not (on_tokens or chosen or rows or usual or on_s3 or scales or starts) or options.rounds < 1:
         parser.error("give --photos, --cifar or both, and at least one round")
     succeeded = [compare(name, folder, options) for name, folder in chosen.items()]
     if scales:
         succeeded.append(scaling.compare(options.photos))
     if rows:
         workers.compare(rows, options.rounds)
+    if on_tokens:
+        tokens.compare(on_tokens, options.rounds, options.text)
     if starts:
         footprint.compare(options.photos, options.rounds)
     if on_s3:

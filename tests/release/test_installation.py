@@ -14,7 +14,7 @@ from typer.main import get_command
 from stoker.cli import app
 
 SURFACE = ROOT / "tests" / "stored" / "public.json"
-MODULES = "stoker", "stoker.vision", "stoker.torch", "stoker.keras", "stoker.train"
+MODULES = "stoker", "stoker.vision", "stoker.text", "stoker.torch", "stoker.keras", "stoker.train"
 
 
 def parameters(function):

@@ -43,14 +43,22 @@ def best_fit(sizes: Indices, length: int) -> Indices:
 
 
 @kernel
-def count_best_fit(lengths: Indices, length: int) -> int:
-    """Return how many rows `best_fit` makes of documents that are split at `length`. It needs only a histogram."""
-    wanted, having = np.zeros(length, np.int64), np.zeros(length + 1, np.int64)  # pieces by size, rows by room
-    count = 0
+def count_pieces(lengths: Indices, length: int) -> Indices:
+    """Return how many pieces have each size up to `length`, if documents are split there. The first counts nothing."""
+    counts = np.zeros(length + 1, np.int64)
     for size in lengths:
-        if size >= length:
-            count, size = count + size // length, size % length
-        wanted[size] += 1
+        if size > length:
+            counts[length] += size // length
+            size %= length
+        counts[size] += 1
+    return counts
+
+
+@kernel
+def count_best_fit(wanted: Indices) -> int:
+    """Return how many rows `best_fit` makes of the pieces that `count_pieces` has counted."""
+    length, count = len(wanted) - 1, wanted[-1]
+    having = np.zeros(length + 1, np.int64)  # rows by their room
     stack, top = np.empty(length + 1, np.int64), 0
     for size in range(length - 1, 0, -1):
         if having[size]:
@@ -95,26 +103,38 @@ def exchange(sizes: Indices, rows: Indices, count: int, length: int, key: int) -
 
 
 @kernel
-def bucket_starts(lengths: Indices, breadths: Indices, limit: int) -> Indices:
+def bucket_starts(lengths: Indices, breadths: Indices, counts: Indices, limit: int) -> Indices:
     """Return where each batch starts among samples of falling length, such that none has over `limit` with padding.
 
-    Batches are as full as can be, unless that pads too much. Each is then allowed ever less padding.
+    There are `counts[i]` samples of each size. Batches are as full as can be, unless that pads too much. Each is then
+    allowed ever less padding.
     """
-    starts, allowed = np.empty(len(lengths), np.int64), limit
+    samples = 0
+    for each in counts:
+        samples += each
+    starts, allowed = np.empty(samples, np.int64), limit
     while True:
-        count = total = padded = i = 0
-        while i < len(lengths):
-            starts[count], count, first = i, count + 1, i
-            breadth, used, i = breadths[i], lengths[i] * breadths[i], i + 1
+        batches = done = total = padded = i = taken = 0
+        while done < samples:
+            length, breadth, size, used = lengths[i], 0, 0, 0
             while i < len(lengths):
-                wider, more = max(breadth, breadths[i]), used + lengths[i] * breadths[i]
-                size = (i + 1 - first) * lengths[first] * wider
-                if size > limit or size - more > allowed:
+                wider, own = max(breadth, breadths[i]), lengths[i] * breadths[i]
+                slot, more = length * wider, counts[i] - taken
+                spare = allowed - (size * slot - used)
+                if (size + more) * slot > limit:
+                    more = limit // slot - size
+                if more * (slot - own) > spare:
+                    more = spare // (slot - own) if spare > 0 else 0
+                more = max(more, 0 if size else 1)
+                if more:
+                    breadth, size, used, taken = wider, size + more, used + more * own, taken + more
+                if taken < counts[i]:
                     break
-                breadth, used, i = wider, more, i + 1
-            total, padded = total + used, padded + (i - first) * lengths[first] * breadth
+                i, taken = i + 1, 0
+            starts[batches], batches, done = done, batches + 1, done + size
+            total, padded = total + used, padded + size * length * breadth
         if padded - total <= _MOST_PADDING * padded:
-            return starts[:count]
+            return starts[:batches]
         allowed = allowed * 3 // 4
 
 

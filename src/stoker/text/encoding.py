@@ -45,6 +45,12 @@ def _own_copy(tokenizer: Any) -> Any:
     return own
 
 
+def _added_before(tokenizer: Any) -> int:
+    """Return how many special tokens it puts before a text."""
+    owners = tokenizer.encode(" ".join(filter(None, map(tokenizer.id_to_token, range(8))))).sequence_ids
+    return int(owners.index(0)) if 0 in owners else 0
+
+
 class Encoding(Reading):
     """Turns one field of text into token ids."""
 
@@ -62,7 +68,9 @@ class Encoding(Reading):
             raise UsageError(f"The tokenizer has no token {eos!r}. Give eos= its end token, or that token's id.")
         self.is_random = bool(getattr(own.model, "dropout", None) or getattr(own.model, "alpha", None))
         marked = own.encode("", add_special_tokens=special_tokens)
-        self.ends_documents = self.eos is not None or len(marked.ids) > self._find_start(marked.ids)
+        before = _added_before(own) if marked.ids else 0
+        self._start = marked.ids[0] if before == 1 else None
+        self.ends_documents = self.eos is not None or len(marked.ids) > before
         largest = max([*own.get_vocab(with_added_tokens=True).values(), *marked.ids, self.eos or 0])
         if largest >= 2**32:
             raise UsageError(f"eos must be below 2**32, not {eos!r}.")
@@ -70,15 +78,6 @@ class Encoding(Reading):
         self._splits_special = own.encode_special_tokens
         content = hashlib.sha256(own.to_str().encode()).hexdigest()
         self.identity = "tokens", content, self._splits_special, [field.encode()], self.eos, special_tokens
-
-    def _find_start(self, added: list[int]) -> int:
-        """Note the start token among those that the tokenizer adds, and return how many of them precede the text."""
-        sound = (
-            self._tokenizer.encode(token).sequence_ids for token in map(self._tokenizer.id_to_token, range(8)) if token
-        )
-        before = next((each.index(0) for each in sound if 0 in each), 0) if added else 0
-        self._start = added[0] if before == 1 else None
-        return before
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -37,7 +37,7 @@ def causal_lm_inputs(rows: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> d
 
     def tensor(name: str) -> Any:
         values = rows[name] if isinstance(rows, Mapping) else np.stack([np.asarray(row[name]) for row in rows])
-        return torch.atleast_2d(torch.as_tensor(values, dtype=torch.int64))
+        return torch.as_tensor(values, dtype=torch.int64).reshape(-1, np.shape(values)[-1])
 
     ids, segments = tensor(IDS), tensor(SEGMENTS)
     are_first = torch.ones_like(ids, dtype=torch.bool)

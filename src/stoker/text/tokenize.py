@@ -36,6 +36,8 @@ class Tokenize(Operator):
         cache: Whether to keep the tokens.
     """
 
+    _needs_indices = True  # by which the cache knows the samples
+
     def __init__(
         self,
         tokenizer: Any,

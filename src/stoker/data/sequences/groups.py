@@ -52,14 +52,12 @@ def count_units(lengths: Indices, breadths: Indices | None, packing: Packing) ->
     if packing.strategy == "concat":
         return int(lengths.sum())
     if packing.strategy == "best_fit":
-        return int(kernels.count_best_fit(lengths, packing.length))
+        return int(kernels.count_best_fit(kernels.count_pieces(lengths, packing.length)))
     if breadths is not None:
         return int(arrange(lengths, breadths, packing, None).owners.max(initial=-1)) + 1
-    if len(long := np.flatnonzero(lengths > packing.length)):
-        lengths = np.concatenate([np.delete(lengths, long), _split(lengths[long], packing.length).counts])
-    rising = np.sort(lengths.astype(np.int32))
-    falling = rising[rising.searchsorted(1) :][::-1].astype(np.int64)
-    return len(kernels.bucket_starts(falling, np.ones_like(falling), packing.length))
+    counts = kernels.count_pieces(lengths, min(packing.length, int(lengths.max(initial=1))))
+    falling = np.flatnonzero(counts[1:] > 0)[::-1] + 1
+    return len(kernels.bucket_starts(falling, np.ones_like(falling), counts[falling], packing.length))
 
 
 def arrange(lengths: Indices, breadths: Indices | None, packing: Packing, key: int | None) -> Pieces:
@@ -71,7 +69,7 @@ def arrange(lengths: Indices, breadths: Indices | None, packing: Packing, key: i
     falling = np.lexsort((-wide, -pieces.counts))
     sizes = pieces.counts[falling]
     if packing.is_bucket:
-        starts = kernels.bucket_starts(sizes, wide[falling], packing.length)
+        starts = kernels.bucket_starts(sizes, wide[falling], np.ones_like(sizes), packing.length)
         units = np.arange(len(starts)).repeat(np.diff(starts, append=len(sizes)))
     else:
         units = kernels.best_fit(sizes, packing.length)

@@ -125,7 +125,7 @@ class PlannedRows(Records):
         flat = {name: out[name].reshape(-1, *out[name].shape[2:]) for name in packer.pads}
         in_files = placed[placed[:, FILE] >= 0]
         for number in set(in_files[:, SOURCE].tolist()):
-            packer.readers[number].read(in_files[in_files[:, SOURCE] == number], flat[IDS])  # type: ignore[union-attr]
+            packer.readers[number].read(in_files[in_files[:, SOURCE] == number], flat[IDS])
         for n, (start, count, target) in enumerate(placed[:, [START, COUNT, TARGET]].tolist()):
             arrays = made.get(n) or {}
             for name, values in flat.items():

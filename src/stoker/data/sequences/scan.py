@@ -163,7 +163,9 @@ class Scan:
         return whole
 
     def _stored(self, number: int) -> Shard | None:
-        return self.folder and Shard.read(self.path(number), len(self.span(number)), self._reading.token_bytes)
+        if self.folder is None:
+            return None
+        return Shard.read(self.path(number), len(self.span(number)), self._reading.token_bytes)
 
     def _made(self, numbers: list[int], advance: Callable[[int], None]) -> Any:
         """Yield each of these shards with its number: first those that nobody else is making, then the others."""

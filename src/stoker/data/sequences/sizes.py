@@ -49,7 +49,7 @@ class Sizes:
     def index(self) -> TokenIndex | None:
         if isinstance(self.holder, Source):
             return self.holder.token_index()
-        return self.holder and self.holder.index
+        return None if self.holder is None else self.holder.index
 
 
 class _Measuring(Reading):

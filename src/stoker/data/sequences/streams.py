@@ -119,7 +119,7 @@ class PackStream(StreamStep):
 
     def _row(self, pieces: Sequence[tuple[Any, int, int]]) -> Any:
         length, (first, offset, _) = self.packing.length, pieces[0]
-        row = {IDS: None, POSITIONS: np.zeros(length, np.int64), SEGMENTS: np.zeros(length, np.int64)} | {
+        row: dict[str, Any] = {IDS: None, POSITIONS: np.zeros(length, np.int64), SEGMENTS: np.zeros(length, np.int64)} | {
             name: np.full((length, *values.shape[1:]), self.packing.pad_for(name), values.dtype)
             for name, values in first.value.items()
         }
@@ -131,7 +131,8 @@ class PackStream(StreamStep):
                     f"{list(first.value)}. Make them alike in a map before pack."
                 )
             stretches = {name: values[start : start + taken] for name, values in item.value.items()}
-            for name, values in (stretches | {POSITIONS: np.arange(taken), SEGMENTS: segment}).items():
+            stretches |= {POSITIONS: np.arange(taken), SEGMENTS: segment}
+            for name, values in stretches.items():
                 row[name][at : at + taken] = values
             at += taken
         return first._replace(
@@ -166,7 +167,7 @@ class Interleaved(Stream):
 
     def read(self, key: int, cursor: Any, run: StreamPass) -> Pairs:
         start, places = cursor or (0, [[0, None]] * len(self.parts))
-        places, readers = list(places), dict[int, Pairs]()
+        places, readers = list[Any](places), dict[int, Pairs]()
         drawn = np.flatnonzero(self.schedule.quotas).tolist()
         for position, owner in enumerate(self._turns(start), start + 1):
             while True:

@@ -95,7 +95,7 @@ def among(paths: Sequence[Path], options: Options, by_pattern: bool) -> tuple[li
     if options.format not in (None, FORMAT) or options.raw or options.names_columns:
         return [], []
     are_files = {path: (by_pattern and bool(path.suffix)) or not path.is_dir() for path in paths}
-    folders = [found for path in paths if not are_files[path] and (found := _in_folder(path, options))]
+    folders = [each for path in paths if not are_files[path] and (each := _in_folder(path, options))]
     found = {path: _file_at(path, options, not by_pattern) for path in paths if are_files[path]}
     files = list(dict.fromkeys(filter(None, found.values())))
     if (files or folders) and not by_pattern and (len(folders) + sum(map(bool, found.values())) < len(paths)):
