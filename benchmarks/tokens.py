@@ -22,7 +22,8 @@ import numpy as np
 
 ROWS = ["packed", "tokenising", "many-documents"]
 TOKENIZER, EOS, LENGTH, BATCH = "openai-community/gpt2", 50256, 2048, 8
-TOKENS, CHARACTERS, DOCUMENTS, SECONDS = 30_000_000, 12_000_000, 100_000_000, 1.0
+TOKENS, CHARACTERS, DOCUMENTS = 30_000_000, 12_000_000, 100_000_000
+WARM_UP_S, SECONDS = 1.5, 1.0
 
 
 def texts_in(folder):
@@ -119,9 +120,9 @@ def packed(folder, name):
     batches = make(folder, argument)
     first = next(batches)
     assert (first.shape, first.dtype) == ((BATCH, LENGTH), np.int64)
-    for _ in range(2):  # the first warms up
+    for seconds in (WARM_UP_S, SECONDS):
         start, cpu, rows = time.perf_counter(), time.process_time(), 0
-        while (elapsed := time.perf_counter() - start) < SECONDS:
+        while (elapsed := time.perf_counter() - start) < seconds:
             rows += len(next(batches))
     return rows / elapsed, rows / (time.process_time() - cpu)
 
@@ -143,7 +144,7 @@ def tokenising(folder, name):
     texts, tokens = [json.loads(line)["text"] for line in (folder / "text.jsonl").open()], 0
     start = time.perf_counter()
     for first in range(0, len(texts), 1000):
-        tokens += sum(len(each) + 1 for each in tokenizer.encode_batch_fast(texts[first : first + 1000]))
+        tokens += sum(len(each.ids) + 1 for each in tokenizer.encode_batch_fast(texts[first : first + 1000]))
     return [tokens / (time.perf_counter() - start)]
 
 
@@ -194,12 +195,15 @@ def compare(rows, rounds, text):
                 print(f"| {title} | {rate:,.0f} | {per_cpu:,.0f} | {own / rate:.2f}x |")
         if "tokenising" in rows:
             [own], [alone] = measured(tokenising, ["Stoker", "alone"], folder, rounds).values()
-            print(f"\nTokenising: {own:,.0f} tokens/s, which is {own / alone:.0%} of the tokenizer alone ({alone:,.0f}).")
+            print(
+                f"\nTokenising: {own:,.0f} tokens/s, which is {own / alone:.0%} of the tokenizer alone ({alone:,.0f})."
+            )
         if "many-documents" in rows:
             results = measured(many_documents, ["indexing"], folder, 1)
             names = [way + resumed for way in ("concat", "best_fit", "bucket") for resumed in ("", ", resumed")]
             results |= measured(many_documents, names, folder, rounds)
-            print(f"\nThe first batch of {DOCUMENTS:,} documents.\n\n| Work | Seconds | Peak memory, MB |\n| --- | ---: | ---: |")
+            print(f"\nThe first batch of {DOCUMENTS:,} documents.\n")
+            print("| Work | Seconds | Peak memory, MB |\n| --- | ---: | ---: |")
             for title, (seconds, megabytes) in results.items():
                 print(f"| {title} | {seconds:.1f} | {megabytes:,.0f} |")
 

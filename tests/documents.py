@@ -1,6 +1,7 @@
 """Documents for the tests of tokens, writers of their files, and plain readers of what comes out."""
 
 import struct
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +13,7 @@ WORDS = [f"w{n}" for n in range(50)]
 def documents(lengths, first=1):
     """Documents in which no token comes twice, so that each token says where it is from."""
     edges = first + np.cumsum([0, *lengths])
-    return [np.arange(start, stop) for start, stop in zip(edges[:-1], edges[1:], strict=True)]
+    return [np.arange(start, stop) for start, stop in pairwise(edges)]
 
 
 def dataset(lengths, first=1):

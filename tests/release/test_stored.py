@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from documents import megatron, tokenizer
 from PIL import Image
 from support import ROOT, epoch, plain
 
@@ -71,6 +72,36 @@ def test_a_cached_sample(v1):
 
     _, [sample] = sample_bytes.decode(RecordStore(v1 / "cache.v1.samples", 2, 0).get(1), trusted=False)
     assert plain(sample) == plain({"array": np.arange(3, dtype=np.int16), "text": "b", "pair": (1, 2.5)})
+
+
+@pytest.mark.parametrize("way", ["concat", "best_fit", "bucket", "mix"])
+def test_the_arrangement_of_tokens(v1, way):
+    """The lengths give several groups, and each token is its document's number."""
+    expected = json.loads((v1 / "tokens" / "states.json").read_text())[way]
+    with stoker.Loader(arrangements(v1)[way]) as loader:
+        loader.load_state_dict(expected["state"])
+        assert next(iter(loader))["input_ids"].tolist() == expected["next"]
+
+
+def arrangements(folder):
+    lengths = 1 + np.arange(40_000) ** 2 % 23
+    data = stoker.open(megatron(folder / "a", [np.full(length, n) for n, length in enumerate(lengths)])).shuffle()
+    ways = {strategy: data.pack(20, strategy).batch(2) for strategy in ("concat", "best_fit")}
+    return ways | {"bucket": data.bucket(40), "mix": stoker.mix([data, data.take(50)], [0.7, 0.3]).pack(20).batch(2)}
+
+
+def test_a_shard_of_tokens_and_an_index_of_lengths(v1, monkeypatch):
+    monkeypatch.setattr("stoker.sources.tokens.files._MOST_UNKEPT_BYTES", 0)
+    paths = tokens_and_lengths(v1)
+    assert len(paths) == 2
+    for path in paths:
+        assert path.read_bytes() == (v1 / "tokens" / f"sample{path.suffix}").read_bytes()
+
+
+def tokens_and_lengths(folder):
+    len(stoker.source([{"text": "w0 w1", "id": 1}, {"text": ""}]).map(stoker.text.Tokenize(tokenizer(), eos=2)).pack(4))
+    stoker.open(megatron(folder / "b", [np.arange(3), np.arange(5)]))
+    return [path for path in stoker.storage.cache.cache_folder().rglob("*") if path.suffix in (".shard", ".lengths")]
 
 
 def test_a_seek_index(v1, command):

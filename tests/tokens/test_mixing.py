@@ -84,14 +84,16 @@ def test_explain_gives_shares_and_repeats():
 
 
 def test_images_are_mixed_with_their_classes_merged_and_their_steps_fused(tmp_path):
-    pets, birds = (stoker.open(class_folders(tmp_path / names[0], names)) for names in (["cat", "dog"], ["bird", "cat"]))
+    pets, birds = (
+        stoker.open(class_folders(tmp_path / names[0], names)) for names in (["cat", "dog"], ["bird", "cat"])
+    )
     data = stoker.mix([pets.map(vision.RandomCrop(8)), birds.map(vision.RandomCrop(8))], [1, 1])
     assert data.classes == ["bird", "cat", "dog"]
     data = data.map(vision.RandomHorizontalFlip()).batch(4)
     with stoker.Loader(data) as loader:
         batches = list(loader)
         assert "RandomCrop + RandomHorizontalFlip" in loader.explain()
-    assert flat(batch["label"] for batch in batches) == [1, 0, 1, 0, 1, 0, 2, 0, 2, 0, 2]
+    assert flat(batch["label"] for batch in batches) == [1, 0, 1, 0, 1, 0, 2, 1, 2, 1, 2, 1]
     assert plain(batches) == plain(list(data))
 
 

@@ -4,7 +4,7 @@ import json
 import pickle
 import random
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -133,12 +133,12 @@ def test_any_ranks_get_the_same_and_resume_each_other(groups, lengths, order, wa
     data = WAYS[way]((ORDERS | OTHER_ORDERS)[order](lengths))
     runs = {world_size: on_ranks(data, way, world_size, seed=3) for world_size in (1, 2, 3)}
     for steps, _ in runs.values():
-        assert sum(steps, []) == sum(runs[1][0], []) if way == "bucket" else steps == runs[1][0]
+        assert list(chain(*steps)) == list(chain(*runs[1][0])) if way == "bucket" else steps == runs[1][0]
     steps, states = runs[draw.draw(st.integers(1, 3))]
     step = draw.draw(st.integers(0, len(steps) - 1))
     again = WAYS[way]((ORDERS | OTHER_ORDERS)[order](lengths))
     rest, _ = on_ranks(again, way, draw.draw(st.integers(1, 3)), states[step])
-    assert sum(rest, []) == sum(steps[step + 1 :], [])
+    assert list(chain(*rest)) == list(chain(*steps[step + 1 :]))
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -245,7 +245,7 @@ def test_a_hugging_face_dataset_and_bare_lists_are_packed():
     lists = [each.tolist() for each in documents(some_lengths(20))]
     table = datasets.Dataset.from_dict({"input_ids": lists, "attention_mask": [[1] * len(each) for each in lists]})
     for data in (table, table.with_format("torch"), table.data.table, lists):
-        assert tokens_in(stoker.source(data).pack(16)) == sum(lists, [])
+        assert tokens_in(stoker.source(data).pack(16)) == list(chain(*lists))
 
 
 @pytest.mark.parametrize(
@@ -269,7 +269,7 @@ def test_long_documents_are_lost_only_on_request_and_counted(way, long, kept, sa
 
 
 def test_a_bucket_says_that_it_splits():
-    with pytest.warns(stoker.StokerWarning, match="sample 1 has a size of 20.*long="):
+    with pytest.warns(stoker.StokerWarning, match=r"sample 1 has a size of 20.*long="):
         assert len(tokens_in(dataset([5, 20]).bucket(8))) == 25
 
 
@@ -340,7 +340,7 @@ def test_what_cannot_work_is_explained(make, message):
 
 def test_a_state_of_other_lengths_is_refused():
     state = stoker.Loader(dataset([3, 4]).pack(4)).state_dict()
-    with pytest.raises(ValueError, match="7 tokens.*8 tokens"):
+    with pytest.raises(ValueError, match=r"7 tokens.*8 tokens"):
         stoker.Loader(dataset([4, 4]).pack(4)).load_state_dict(state)
 
 

@@ -18,7 +18,7 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, "--quick", *map(str, arguments)])
-        runpy.run_path(ROOT / f"examples/{name}_job.py")
+        runpy.run_path(f"{ROOT}/examples/{name}_job.py")
         return capsys.readouterr().out
 
     monkeypatch.chdir(tmp_path)
@@ -50,7 +50,9 @@ def test_a_gpt_that_two_ranks_began_goes_on_as_if_one_had(run, tmp_path, monkeyp
 def test_fine_tuning_learns_the_answers(run, tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-    config = LlamaConfig(vocab_size=53, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    config = LlamaConfig(
+        vocab_size=53, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
     LlamaForCausalLM(config).save_pretrained("tiny")
     PreTrainedTokenizerFast(tokenizer_object=tokenizer(start=True), eos_token="</s>").save_pretrained("tiny")
     write(tmp_path / "pairs.jsonl", [{"prompt": text, "answer": "w1 w2"} for text in texts(100)])

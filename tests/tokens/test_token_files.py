@@ -56,7 +56,7 @@ def test_flat_files_with_and_without_a_header(tmp_path):
     for name in ("flat.npy", "llmc.bin"):
         assert tokens_in(stoker.open(tmp_path / name).pack(4)) == tokens.tolist()
     for path in (tmp_path / "train.bin", tmp_path):
-        with pytest.raises(stoker.StokerError, match='dtypes={"input_ids": "uint16"}'):
+        with pytest.raises(stoker.StokerError, match=r'dtypes={"input_ids": "uint16"}'):
             stoker.open(path)
 
 
@@ -83,10 +83,12 @@ def test_offsets_and_counts_pass_32_bits(tmp_path):
         file.seek(2 * sum(lengths[:3]))  # the rest is a hole, which takes no room
         file.write(np.array([7, 8, 9], np.uint16).tobytes())
     assert stoker.open(path)[2]["input_ids"].tolist() == [7, 8, 9]
-    assert len(rows := stoker.open(path).pack(1024)) == 3 * 2**21
+    rows = stoker.open(path).pack(1024)
+    assert len(rows) == 3 * 2**21
     assert pieces_in([rows[-1]])[0][1] == [7, 8, 9]
     path.with_suffix(".idx").unlink()
-    assert (flat := stoker.open(path, **UINT16)).pack(1024)[-1]["input_ids"][-3:].tolist() == [7, 8, 9]
+    flat = stoker.open(path, **UINT16)
+    assert flat.pack(1024)[-1]["input_ids"][-3:].tolist() == [7, 8, 9]
     with pytest.raises(stoker.StokerError, match="Call pack straight on it"):
         flat[0]
 
@@ -113,7 +115,7 @@ def test_a_damaged_pair_is_refused(suffix, damage, message, tmp_path):
 def test_a_file_that_shrinks_is_an_error(tmp_path):
     data = stoker.open(path := megatron(tmp_path / "a", documents([2, 4]))).pack(8)
     path.write_bytes(b"12")
-    with pytest.raises(OSError, match="a.bin failed: it has become shorter"):
+    with pytest.raises(OSError, match=r"a.bin failed: it has become shorter"):
         epoch(data, on_error="skip")
 
 
@@ -124,7 +126,8 @@ def test_a_large_index_is_kept_and_follows_its_files(tmp_path, monkeypatch, comm
     for seed in range(2):
         path = megatron(tmp_path / "a", docs := documents(some_lengths(100, seed=seed)))
         assert f"{sum(map(len, docs)):,} tokens in 100 documents" in command("index", path)
-        assert len(kept := list((cache_folder() / "indexes").iterdir())) == seed + 1
+        kept = list((cache_folder() / "indexes").iterdir())
+        assert len(kept) == seed + 1
         assert listed(stoker.open(path)) == [each.tolist() for each in docs]
     for index in kept:
         index.write_bytes(index.read_bytes()[:-4] + b"\1\1\0\0")

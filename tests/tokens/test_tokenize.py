@@ -188,7 +188,7 @@ def test_a_stream_is_tokenised_as_it_is_read():
 def test_a_bad_text_is_named_or_skipped_in_every_run(bad):
     for _ in range(2):
         data = stoker.source([{"text": "w1"}, bad, {"text": "w2"}]).map(Tokenize(tokenizer())).pack(4)
-        with pytest.raises(stoker.StokerError, match="sample 1: it.* 'text'"):
+        with pytest.raises(stoker.StokerError, match=r"sample 1: it.* 'text'"):
             epoch(data)
         assert pieces_in(epoch(data, on_error="skip")) == [[[4], [5]]]
 

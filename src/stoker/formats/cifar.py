@@ -22,7 +22,8 @@ def read_binary(data: bytes, classes: int) -> Batch:
         raise DataError(
             f"the file is cut off: {len(data):,} bytes are {count:,} rows of {label_bytes + _IMAGE_BYTES:,} "
             f"and {left_over:,} left over. Fetch it again."
-            + ' If it holds token ids, pass dtypes={"input_ids": "uint16"} or the like.' * (classes != 10)
+            + ' If it holds token ids, pass dtypes={"input_ids": "uint16"} or the like.'
+            * (classes != 10)
         )
     rows = np.frombuffer(data, np.uint8).reshape(count, -1)
     return _checked(rows[:, label_bytes:], rows[:, label_bytes - 1], classes)

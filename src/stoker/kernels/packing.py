@@ -57,7 +57,7 @@ def count_pieces(lengths: Indices, length: int) -> Indices:
 @kernel
 def count_best_fit(wanted: Indices) -> int:
     """Return how many rows `best_fit` makes of the pieces that `count_pieces` has counted."""
-    length, count = len(wanted) - 1, wanted[-1]
+    length, count = len(wanted) - 1, int(wanted[-1])
     having = np.zeros(length + 1, np.int64)  # rows by their room
     stack, top = np.empty(length + 1, np.int64), 0
     for size in range(length - 1, 0, -1):

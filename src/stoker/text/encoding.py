@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from stoker.data.sequences.shards import Shard
 from stoker.data.spec.arguments import whole_number
 from stoker.errors import DataError, MissingExtraError, UsageError
 
+_CODES = {2: "H", 4: "I", 8: "q"}
 _CHARACTERS_AT_ONCE = 2 << 20  # the tokenizer holds about a hundred bytes for each token of a call
 
 
@@ -109,7 +111,9 @@ class Encoding(Reading):
                     del ids[0]
                 if self.eos is not None:
                     ids.append(self.eos)
-                yield np.fromiter(ids, dtype, len(ids))
+                array = np.empty(len(ids), dtype)
+                struct.pack_into(f"<{len(ids)}{_CODES[array.itemsize]}", array.data, 0, *ids)  # twice as fast as NumPy
+                yield array
             first = stop
 
     def take(self, sample: Any) -> Any:

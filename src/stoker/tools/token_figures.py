@@ -19,13 +19,14 @@ def tokenizing(tokenizer: str | None, field: str, eos: str | None) -> Tokenize |
 
 
 def token_figures(data: Dataset, length: int) -> dict[str, Any] | None:
-    """Return the tokens and lengths of a dataset, and the padding of rows and buckets of `length`. A stream has none."""
+    """Return a dataset's tokens and lengths, and the padding of rows and buckets of `length`. A stream has none."""
     if not can_be_planned(data._recipe):
         return None
     ways = {"concat": data.pack(length), "best_fit": data.pack(length, "best_fit")}
     found = {}
     for name, way in (ways | {"bucket": data.bucket(length, field="input_ids", long="split")}).items():
-        assert isinstance(packed := way._recipe.source, Packed)
+        packed = way._recipe.source
+        assert isinstance(packed, Packed)
         found[name] = figures_of(layout_of(packed), 0)
     figures = found["concat"]
     kept = sum(min(each, length) * count for each, count in figures.lengths.items())

@@ -97,7 +97,11 @@ class _Digest:
         if kind.__module__.startswith("stoker.") and len(reduced) > 2 and isinstance(reduced[2], dict):
             # Whether a property has been asked for yet makes no difference.
             lazy = [name for name in reduced[2] if isinstance(getattr(kind, name, None), functools.cached_property)]
-            reduced = (*reduced[:2], {name: each for name, each in reduced[2].items() if name not in lazy}, *reduced[3:])
+            reduced = (
+                *reduced[:2],
+                {name: each for name, each in reduced[2].items() if name not in lazy},
+                *reduced[3:],
+            )
         return kind, *reduced[:3], *(list(items) for items in reduced[3:5] if items is not None)
 
     def _add_array(self, array: Any) -> Iterable[Any]:

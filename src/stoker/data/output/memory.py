@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,17 @@ class BatchMemory:
         self.size, self.pool, self.nbytes = size, pool, 0
         self.arrays: dict[str, NDArray[Any]] = {}
         self._lock = threading.Lock()
+
+    def claim_alike(self, fields: Sequence[str], shape: tuple[int, ...], dtype: DTypeLike) -> Sequence[Any] | None:
+        """Do as `claim` does for fields that are always claimed together. One buffer costs less than several."""
+        with self._lock:
+            if not self.arrays:
+                whole = self.pool.empty((len(fields), self.size, *shape), dtype)
+                arrays, self.nbytes = [whole[number] for number in range(len(fields))], whole.nbytes
+                self.arrays.update(zip(fields, arrays, strict=True))
+                return arrays
+        claimed = [self.claim(field, shape, dtype) for field in fields]
+        return None if any(array is None for array in claimed) else claimed
 
     def claim(self, field: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any] | None:
         """Return the batch's array for a field, or None if another chunk has given it another shape or type."""

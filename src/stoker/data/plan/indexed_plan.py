@@ -27,6 +27,7 @@ from stoker.kernels.randomness import derive_each
 
 _BATCH_ORDER_SALT = 1
 _SAMPLES_AT_ONCE, _STEPS_AT_ONCE = 2048, 16  # that are planned together
+_PACKED_STEPS_AT_ONCE = 96  # finding pieces takes many calls, however few the rows are
 
 
 def sample_keys(pass_keys: Keys, positions: Indices) -> Keys:
@@ -44,6 +45,7 @@ class IndexedPlan:
         self._batch_steps = [step for step in after if isinstance(step, IndexStep)]
         self._shard, self._has_one_source = shard, not samples.parts
         self._stride = (self._batch.size if self._batch else 1) * shard.world_size
+        self._steps_at_once = _PACKED_STEPS_AT_ONCE if samples.has_packed else _STEPS_AT_ONCE
         self._drop_last = bool(self._batch and self._batch.drop_last)
 
     def _of_epoch(self, key: int) -> Self:
@@ -91,7 +93,7 @@ class IndexedPlan:
     def _in_blocks(self, key: int, first: int) -> Iterator[Assignment]:
         """Do as `_starting_at` does, for batches in sequence from one source. It plans several in the same calls."""
         stride, end, whole = self._stride, self._samples.length, self._shard.share(self._stride)
-        steps, size = min(_STEPS_AT_ONCE, _SAMPLES_AT_ONCE // len(whole) + 1), len(whole)
+        steps, size = min(self._steps_at_once, _SAMPLES_AT_ONCE // len(whole) + 1), len(whole)
         slots = np.arange(size)
         while count := min(steps, (end - first) // stride):
             starts = range(first, first + count * stride, stride)

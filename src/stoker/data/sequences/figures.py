@@ -78,8 +78,9 @@ def describe(layout: Layout, figures: Figures) -> list[str]:
     unit = {IDS: "tokens", IMAGE: "pixels"}.get(documents.field, f"items of {documents.field!r}")
     what = "documents" if documents.field == IDS else "samples"
     made = f"buckets of at most {packing.length:,}" if packing.is_bucket else f"rows of {packing.length:,}"
+    title = "Bucketing" if packing.is_bucket else f"Packing by {packing.strategy}"
     lines = [
-        f"{'Bucketing' if packing.is_bucket else f'Packing by {packing.strategy}'}: a pass has {figures.tokens:,} {unit} in "
+        f"{title}: a pass has {figures.tokens:,} {unit} in "
         f"{figures.documents:,} {what}"
         + " (shortest {min:,}, median {median:,}, longest {max:,})".format(**figures.spread()),
     ]

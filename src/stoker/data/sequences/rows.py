@@ -21,6 +21,7 @@ from stoker.kernels.array_types import Indices, Keys
 from stoker.kernels.randomness import derive_each
 from stoker.kernels.rows import COLUMNS, COUNT, FILE, INDEX, LENGTH, OFFSET, SOURCE, START, TARGET, mark_rows
 
+_USUAL_FIELDS = IDS, POSITIONS, SEGMENTS
 _NO_FILE = -1  # of a piece that must be made by its document's steps
 
 
@@ -28,7 +29,7 @@ def changed_size(name: str, planned: Any, found: Any) -> UsageError:
     """Return the error for a sample that is not as it was measured."""
     return UsageError(
         f"{name} had a size of {planned} when the epoch was planned, and now has {found}. Steps before pack and bucket "
-        "must give the same sizes each time, so move those that do not after them. If the data has changed, open it again."
+        "must give the same sizes each time, so move those that do not after them. Open changed data again."
     )
 
 
@@ -51,6 +52,17 @@ class Packer:
         self.pads = {name: packing.pad_for(name) for name in (IDS, *self.fields)}
         for name, pad in self.pads.items():
             require_fit(pad, np.dtype(self.fields[name][0] if name in self.fields else np.int64))
+
+    def arrays_in(self, batch: BatchMemory) -> dict[str, Any] | None:
+        """Return the batch's array for each field of a row, or None if other samples have given one another shape."""
+        if (usual := batch.claim_alike(_USUAL_FIELDS, (self.length,), np.int64)) is None:
+            return None
+        arrays = dict(zip(_USUAL_FIELDS, usual, strict=True))
+        for name, (dtype, shape) in self.fields.items():
+            arrays[name] = batch.claim(name, (self.length, *shape), dtype)
+            if arrays[name] is None:
+                return None
+        return arrays
 
     def plan(self, layout: Layout, rows: Indices, keys: Keys) -> "PlannedRows":
         """Return these rows of the passes with these keys, as a source."""
@@ -89,14 +101,10 @@ class PlannedRows(Records):
         self.load_into(chunk, None)
 
     def load_into(self, chunk: Chunk, batch: BatchMemory | None) -> None:
-        packer = self._packer
-        kinds = {IDS: ("int64", ()), POSITIONS: ("int64", ()), SEGMENTS: ("int64", ())} | packer.fields
-        shapes = {name: ((packer.length, *shape), dtype) for name, (dtype, shape) in kinds.items()}
-        out: dict[str, Any] = {name: batch and batch.claim(name, *kind) for name, kind in shapes.items()}
-        slots = chunk.slots
-        if any(array is None for array in out.values()):
-            pool, slots = chunk.task.runtime.pool, np.arange(len(chunk))
-            out = {name: pool.empty((len(chunk), *shape), dtype) for name, (shape, dtype) in shapes.items()}
+        packer, slots = self._packer, chunk.slots
+        if batch is None or (out := packer.arrays_in(batch)) is None:
+            out, slots = packer.arrays_in(BatchMemory(len(chunk), chunk.task.runtime.pool)), np.arange(len(chunk))
+        assert out is not None
         try:
             self._fill(chunk, self._pieces, self._are_in_files, out, slots)
         except StorageError:

@@ -213,7 +213,7 @@ class Scan:
                 lock.close()
 
     def _locked(self, number: int, waits: bool) -> contextlib.ExitStack | None:
-        """Take a shard's lock, and remove what a killed process has left of it. Returns None if another has the lock."""
+        """Take a shard's lock, and remove what a killed process has left of it. Returns None if it is taken."""
         from filelock import FileLock, Timeout
 
         held = contextlib.ExitStack()

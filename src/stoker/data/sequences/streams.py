@@ -119,7 +119,11 @@ class PackStream(StreamStep):
 
     def _row(self, pieces: Sequence[tuple[Any, int, int]]) -> Any:
         length, (first, offset, _) = self.packing.length, pieces[0]
-        row: dict[str, Any] = {IDS: None, POSITIONS: np.zeros(length, np.int64), SEGMENTS: np.zeros(length, np.int64)} | {
+        row: dict[str, Any] = {
+            IDS: None,
+            POSITIONS: np.zeros(length, np.int64),
+            SEGMENTS: np.zeros(length, np.int64),
+        } | {
             name: np.full((length, *values.shape[1:]), self.packing.pad_for(name), values.dtype)
             for name, values in first.value.items()
         }
@@ -150,7 +154,8 @@ class PackStream(StreamStep):
     def describe(self) -> str:
         """Return a sentence for `Loader.explain`."""
         fate = {"cut": "cut", "drop": "dropped"}.get(self.packing.long or "", "split")
-        return f"Of the stream so far, {len(self.long_ones.get(set)):,} documents were over {self.packing.length:,} long, and {fate}."
+        seen = len(self.long_ones.get(set))
+        return f"Of the stream so far, {seen:,} documents were over {self.packing.length:,} long, and {fate}."
 
 
 @dataclass(eq=False)
@@ -166,8 +171,8 @@ class Interleaved(Stream):
             yield from self.schedule.draws(np.arange(first, first + _TURNS_AT_ONCE))[0].tolist()
 
     def read(self, key: int, cursor: Any, run: StreamPass) -> Pairs:
-        start, places = cursor or (0, [[0, None]] * len(self.parts))
-        places, readers = list[Any](places), dict[int, Pairs]()
+        start, places = (cursor[0], list(cursor[1])) if cursor else (0, list[Any]([[0, None]] * len(self.parts)))
+        readers: dict[int, Pairs] = {}
         drawn = np.flatnonzero(self.schedule.quotas).tolist()
         for position, owner in enumerate(self._turns(start), start + 1):
             while True:

@@ -163,7 +163,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class Mixed(Joined):
-    """The source of a mix. The weights count "samples" or "tokens", and it runs until "all" or the "first" part ends."""
+    """The source of a mix, with the arguments of `stoker.mix`."""
 
     weights: tuple[float, ...]
     by: str
