@@ -24,7 +24,7 @@ def with_page_name(arguments: list[str]) -> list[str]:
     return arguments if is_named else [*arguments[:at], _PAGE, *arguments[at:]]
 
 
-@with_data_flags()
+@with_data_flags(text=True)
 def inspect(
     data: Data,
     as_json: Annotated[bool, Option("--json", help="Print everything, as JSON.")] = False,
@@ -39,7 +39,7 @@ def inspect(
     flags: Flags,
 ) -> None:
     """Read every sample, and say what the data holds and what is wrong with it."""
-    from stoker.report import inspection
+    from stoker.report.data import inspection
     from stoker.sources.arguments import options_from_flags
     from stoker.sources.opening import open_split, splits_of
     from stoker.tools.contact_sheet import contact_sheet

@@ -7,9 +7,9 @@ from typer import Option
 from stoker.cli.options import Data, Eos, Flags, TextField, Tokenizer, with_data_flags
 
 
-@with_data_flags("columns")
+@with_data_flags(text=True)
 def index(data: Data, tokenizer: Tokenizer = None, field: TextField = "text", eos: Eos = None, *, flags: Flags) -> None:
-    """Tokenise text and build indexes ahead of time. Training then decodes only the part of a JPEG that it crops."""
+    """Tokenise text and build indexes ahead of time: of lines and rows, and of JPEGs, to decode only each crop."""
     from stoker.sources.arguments import options_from_flags
     from stoker.tools.index import build_indexes
     from stoker.tools.token_figures import tokenizing
@@ -20,6 +20,9 @@ def index(data: Data, tokenizer: Tokenizer = None, field: TextField = "text", eo
             continue
         if done is None:
             print(f"{split}: the seek index is off, by STOKER_SEEK_INDEX or on this system. Any records are indexed.")
+            continue
+        if done.files:
+            print(f"{split}: {done.samples:,} samples indexed, in {done.files:,} file{'s' * (done.files > 1)}.")
             continue
         if not done.served:
             print(f"{split}: none of {done.samples:,} samples is a JPEG that a seek index would speed up.")

@@ -127,7 +127,7 @@ def _may_read_labels(step: Step) -> bool:
 
 
 def _endless(recipe: Recipe) -> bool:
-    return not recipe.has_iterable and is_endless(recipe) and length_of(recipe) == ENDLESS
+    return is_endless(recipe) and not recipe.has_iterable and length_of(recipe) == ENDLESS
 
 
 def require_steady(recipes: Sequence[Recipe], what: str) -> None:

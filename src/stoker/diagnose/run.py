@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from stoker.diagnose.activities import Activity, activities_of
 from stoker.diagnose.code import Code
-from stoker.diagnose.compiled_calls import with_calls_resolved
 from stoker.diagnose.findings import Location
-from stoker.diagnose.timeline import Timeline, timeline_of
-from stoker.diagnose.traces import Traces
+from stoker.diagnose.timing.activities import Activity, activities_of
+from stoker.diagnose.timing.compiled_calls import with_calls_resolved
+from stoker.diagnose.timing.timeline import Timeline, timeline_of
+from stoker.diagnose.timing.traces import Traces
 from stoker.record import labels
 from stoker.record.types import Frame, Process, Record
 
@@ -169,8 +169,7 @@ class ProfiledRun:
         self.ranks = self._ranks()
         self.lead = self.ranks[0]
         own = self._own_gpus(next((event["uuids"] for event in monitor.of_type("gpus")), []))
-        for reading in self.system:
-            reading["gpus"] = [gpu for gpu in reading.get("gpus", ()) if own(gpu["index"])]
+        self.system = [each | {"gpus": [g for g in each.get("gpus", ()) if own(g["index"])]} for each in self.system]
 
     def _own_gpus(self, uuids: list[str | None]) -> Callable[[int], bool]:
         """Return a test of whether a GPU is this job's: one that a rank used, or else one that it could see."""

@@ -1,10 +1,11 @@
 """The sentences that open a report: what limits the steady loop, its rate, and then start-up."""
 
-from stoker.diagnose.findings import DATA, END, LOOP, START, Finding, seconds
+from stoker.diagnose.findings import DATA, END, LOOP, START, Finding, rate, seconds
 from stoker.diagnose.loaders import loaders_of
 from stoker.diagnose.run import ProfiledRun
+from stoker.diagnose.standstill.judging import Standstill
 from stoker.diagnose.steady import SteadyLoop
-from stoker.diagnose.timeline import INPUT_PHASES, MODEL_PHASES
+from stoker.diagnose.timing.timeline import INPUT_PHASES, MODEL_PHASES
 from stoker.record import labels
 
 _THE_MODEL = "The model"
@@ -35,6 +36,11 @@ def verdict_of(run: ProfiledRun, findings: list[Finding]) -> str:
         limit = f"{in_loop.area} {verb} this run: {which} below would save about {seconds(in_loop.saving_s)}"
         limit += f" of {wall} ({share:.0%})." if share >= 0.005 else f" of {wall}."
     return " ".join(filter(None, [limit, _rate(loop), _start(run, findings)]))
+
+
+def verdict_after(run: ProfiledRun, standstill: Standstill) -> str:
+    """Return the verdict of a run that stopped moving. `run` is what came before."""
+    return " ".join([standstill.headline(), *([_rate(SteadyLoop(run.lead))] if run.lead.steps > 2 else [])])
 
 
 def _largest_part(loop: SteadyLoop) -> str:
@@ -72,15 +78,11 @@ def measures_input(run: ProfiledRun) -> bool:
 
 def _rate(loop: SteadyLoop) -> str:
     counted = loop.samples_per_step is not None and loop.samples_per_step[1] == "the loader's batches"
-    rate, unit = (loop.samples_per_s, "samples") if counted else (loop.steps_per_s, "steps")
-    text = f"The loop ran at {_number(rate or 0)} {unit} a second"
+    per_s, unit = (loop.samples_per_s, "samples") if counted else (loop.steps_per_s, "steps")
+    text = f"The loop ran at {rate(per_s or 0)} {unit} a second"
     if not counted and loop.samples_per_s:
-        return f"{text}, or {_number(loop.samples_per_s)} samples by the first dimension of the model's input."
+        return f"{text}, or {rate(loop.samples_per_s)} samples by the first dimension of the model's input."
     return f"{text}."
-
-
-def _number(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def _start(run: ProfiledRun, findings: list[Finding]) -> str:

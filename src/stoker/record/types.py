@@ -1,5 +1,6 @@
 """The types that a run record is read into, and the statistics that a loader reports."""
 
+import os
 from array import array
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -73,6 +74,8 @@ class Process:
     stacks: dict[int, Stack] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     events: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # all other lines, by type
+    pulse: dict[str, Any] = field(default_factory=dict)  # the latest
+    dumps: str = ""  # the stacks that were written since Python last ran
     # Each of these is a table, stored row after row.
     marks: "array[int]" = field(default_factory=_column)  # time, the label from then on
     samples: "array[int]" = field(default_factory=_column)  # time, label, stack, weight, CPU time
@@ -100,3 +103,8 @@ class Record:
     processes: list[Process]
     monitor: Process | None  # the launcher's or context manager's view: the command, counters and the exit
     warnings: list[str]
+
+    def shown_path(self, file: str) -> str:
+        """Return a path relative to where the run was started, if it lies beneath that."""
+        folder = self.monitor.header.get("folder") if self.monitor else None
+        return file.removeprefix(os.path.join(folder, "")) if folder else file

@@ -1,22 +1,22 @@
 """`report.json`: the diagnosis as plain values. The terminal summary and the page are made from it too."""
 
-import os
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from stoker.diagnose.activities import hottest_lines, main_callee
 from stoker.diagnose.diagnosis import Diagnosis
 from stoker.diagnose.findings import Location
 from stoker.diagnose.loaders import ProfiledLoader, loaders_of
 from stoker.diagnose.rules.memory_rules import growth_lines
 from stoker.diagnose.run import ProfiledRun, Track
 from stoker.diagnose.steady import SteadyLoop
+from stoker.diagnose.timing.activities import hottest_lines, main_callee
 from stoker.diagnose.verdict import measures_input
 from stoker.record import labels
-from stoker.report.hot_calls import hot_calls
+from stoker.report.calls.hot_calls import hot_calls
 from stoker.report.noise import step_noise
+from stoker.report.standstill import standstill_json
 
 VERSION = 1
 _HOT_LINES, _LEAST_HOT_SHARE, _OPERATORS = 12, 0.01, 100
@@ -43,14 +43,15 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
                 "saving_s": round(float(finding.saving_s), 3),
                 "took_s": round(float(finding.took_s), 3),
                 "changes_results": finding.changes_results,
-                "locations": [_location(run, each) for each in finding.locations],
+                "locations": [location_of(run, each) for each in finding.locations],
             }
             for finding in diagnosis.findings
         ],
         "notes": [
-            {"name": note.name, "text": note.text, "locations": [_location(run, each) for each in note.locations]}
+            {"name": note.name, "text": note.text, "locations": [location_of(run, each) for each in note.locations]}
             for note in diagnosis.notes
         ],
+        "standstill": diagnosis.standstill and standstill_json(diagnosis.standstill),
         "health": [finding for event in trained for finding in event["health"]],
         "callbacks": dict(sum((Counter(event["callbacks"]) for event in trained), Counter()).most_common()),
         "exchange": _exchange(lead),
@@ -129,7 +130,7 @@ def _memory(loop: SteadyLoop) -> dict[str, Any]:
         "device_peak_bytes": track.facts.get("device_peak_bytes"),
         "growth_bytes_per_step": round(loop.growth_bytes_per_step) if loop.peak_bytes and track.steps else None,
         **{f"{kind}_bytes": track.traces.memory.get(kind) for kind in kinds},
-        "locations": [_location(track.run, each) for each in growth_lines(track)] if track.steps else [],
+        "locations": [location_of(track.run, each) for each in growth_lines(track)] if track.steps else [],
     }
 
 
@@ -155,13 +156,12 @@ def _device_idle(track: Track) -> dict[str, float] | None:
     return {phase: round(timeline.exposed_total(phase), 6) for phase in timeline.totals}
 
 
-def shown_path(run: ProfiledRun, file: str) -> str:
-    """Return a path relative to where the run was started, if it lies beneath that."""
-    return file.removeprefix(os.path.join(run.machine.get("folder", os.sep * 2), ""))
-
-
-def _location(run: ProfiledRun, location: Location) -> dict[str, Any]:
-    return {"file": shown_path(run, location.file), "line": location.line, "source": run.code.text(location)[:300]}
+def location_of(run: ProfiledRun, location: Location) -> dict[str, Any]:
+    return {
+        "file": run.record.shown_path(location.file),
+        "line": location.line,
+        "source": run.code.text(location)[:300],
+    }
 
 
 def _hot_lines(run: ProfiledRun) -> list[dict[str, Any]]:
@@ -177,7 +177,9 @@ def _hot_lines(run: ProfiledRun) -> list[dict[str, Any]]:
             phases[activity.phase] += activity.host_s
         callee = "import" if all(each.call_site.importing for each in activities) else main_callee(activities)
         spent = round(phases.total(), 3)
-        rows.append({**_location(run, line), "seconds": spent, "phase": phases.most_common(1)[0][0], "callee": callee})
+        rows.append(
+            {**location_of(run, line), "seconds": spent, "phase": phases.most_common(1)[0][0], "callee": callee}
+        )
     rows = [row for row in rows if row["seconds"] >= _LEAST_HOT_SHARE * run.wall_s]
     return sorted(rows, key=lambda row: -row["seconds"])[:_HOT_LINES]
 
@@ -186,7 +188,7 @@ def _hot_calls(run: ProfiledRun) -> list[dict[str, Any]]:
     found = hot_calls(run.lead)
     least_s = _LEAST_HOT_SHARE * sum(hot.seconds for hot in found)
     return [
-        {"call": call, "phase": phase, "seconds": round(spent, 6), "locations": [_location(run, at) for at in lines]}
+        {"call": call, "phase": phase, "seconds": round(spent, 6), "locations": [location_of(run, at) for at in lines]}
         for lines, phase, spent, call in found[:_HOT_LINES]
         if spent >= least_s
     ]
@@ -205,5 +207,5 @@ def _loader(loader: ProfiledLoader) -> dict[str, Any]:
         "work_cpu_s": round(loader.work_cpu_s, 3),
         "blocked_s": round(loader.blocked_s, 3),
         "stages": loader.stages,
-        "locations": [_location(loader.track.run, each) for each in loader.made_at()[-1:]],
+        "locations": [location_of(loader.track.run, each) for each in loader.made_at()[-1:]],
     }

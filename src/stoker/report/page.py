@@ -8,13 +8,13 @@ from typing import Any
 import jinja2
 
 from stoker.diagnose.diagnosis import Diagnosis
-from stoker.diagnose.findings import Location, seconds
+from stoker.diagnose.findings import Location, rate, seconds
 from stoker.diagnose.run import ProfiledRun
-from stoker.report.call_tree import CallTree
-from stoker.report.calls_data import calls_data
+from stoker.report.calls.call_tree import CallTree
+from stoker.report.calls.calls_data import calls_data
 from stoker.report.charts import learning_charts, parallel_charts, step_charts, system_charts
 from stoker.report.model_tables import model_tables
-from stoker.report.wording import NOT_MEASURED, PHASE_NAMES, distinct_notes, percent, quantity, rate
+from stoker.report.wording import NOT_MEASURED, PHASE_NAMES, distinct_notes, percent, quantity
 
 _ASSETS = Path(__file__).with_name("assets")
 _CONTEXT_LINES, _LONGEST_LINE = 2, 200
@@ -32,8 +32,8 @@ def render(template: str, filters: dict[str, Any] | None = None, **values: Any) 
     )
 
 
-def page_of(diagnosis: Diagnosis, report: dict[str, Any], trees: list[CallTree]) -> str:
-    """Return `report.html` for a diagnosis, its `report.json` and its call trees."""
+def page_of(diagnosis: Diagnosis, report: dict[str, Any], trees: list[CallTree], tuning: dict[str, Any] | None) -> str:
+    """Return `report.html` for a diagnosis, its `report.json`, its call trees, and what was tried on the script."""
     run = diagnosis.run
     filters = {
         "seconds": seconds,
@@ -46,11 +46,14 @@ def page_of(diagnosis: Diagnosis, report: dict[str, Any], trees: list[CallTree])
     }
     command = report["command"]
     heading, *lead = re.split(r"(?<=\.) (?=[A-Z])", report["verdict"], maxsplit=1)
+    if tuning:
+        heading, lead = tuning["verdict"], [f"Before any lever: {report['verdict']}"]
     return render(
         "page.html",
         filters,
         report=report,
         heading=heading,
+        tuning=tuning,
         lead="".join(lead),
         notes=distinct_notes(report),
         command=shlex.join([Path(command[0]).name, *command[1:]]) if command else "",

@@ -30,6 +30,10 @@ class Options:
     root: Path | None = None
     eos: int | None = None  # that ends each document in a flat file of tokens
     remote: Remote = field(default_factory=Remote)
+    sample_by: str | None = None
+    indexed: bool = False
+    only_streams: bool = True  # compressed lines get no length. The commands tell a stream by that.
+    any_columns: bool = False  # Parquet need not hold images
 
     @property
     def names_columns(self) -> bool:

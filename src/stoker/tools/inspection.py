@@ -3,6 +3,7 @@
 import os
 from array import array
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +123,7 @@ def inspect(
 ) -> tuple[list[Collection], dict[str, Any]]:
     """Return the datasets at these locations, and the contents of `stoker inspect --json`."""
     with gathered_warnings() as warnings:
+        options = replace(options, any_columns=True, only_streams=options.only_streams and tokenize is None)
         result = _inspected(found := find(data, options), tokenize, length)
     return found, result | {"warnings": warnings}
 

@@ -71,16 +71,21 @@ def die_with_parent() -> Callable[[], None] | None:
 
 
 def run(
-    command: list[str], environment: Mapping[str, str], started: Callable[[int], None], deadline: float | None
+    command: list[str],
+    environment: Mapping[str, str],
+    started: Callable[[int], None],
+    deadline: float | None,
+    signalled: Callable[[int], None] = lambda _: None,
 ) -> tuple[int, bool]:
     """The command's return code, and whether it was ended because `deadline`, in Unix time, had passed."""
     witness = _Witness() if hasattr(os, "fork") else None
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=die_with_parent())
     except OSError as error:
-        raise _cannot_run(command, error) from error
+        raise cannot_run(command, error) from error
 
     def forward(number: int, _: FrameType | None) -> None:
+        signalled(number)
         if not witness.also_got(number) if witness else number != signal.SIGINT:
             child.send_signal(number)
 
@@ -108,10 +113,10 @@ def become(command: list[str], environment: Mapping[str, str]) -> None:
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
-        raise _cannot_run(command, error) from error
+        raise cannot_run(command, error) from error
 
 
-def _cannot_run(command: list[str], error: OSError) -> UsageError:
+def cannot_run(command: list[str], error: OSError) -> UsageError:
     return UsageError(f"Cannot run {command[0]}: {error.strerror}. Check the name, and that it is executable.")
 
 
