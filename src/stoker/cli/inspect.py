@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from stoker.cli.options import Data, Eos, Flags, TextField, Tokenizer, with_data_flags
+from stoker.cli.options import Data, Eos, Flags, TextField, Tokenizer, tokenizing, with_data_flags
 from stoker.errors import StokerWarning, StorageError, as_storage_error
 from stoker.host.atomic import write_text
 
@@ -44,7 +44,6 @@ def inspect(
     from stoker.sources.opening import open_split, splits_of
     from stoker.tools.contact_sheet import contact_sheet
     from stoker.tools.inspection import inspect as inspected
-    from stoker.tools.token_figures import tokenizing
 
     if html is not None and (html.is_dir() or not html.parent.is_dir()):
         raise StorageError(f"Cannot write the page {html}. Give --html a file in a folder that exists.")

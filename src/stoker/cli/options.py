@@ -4,11 +4,14 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from stoker.errors import UsageError
+
+if TYPE_CHECKING:
+    from stoker.text import Tokenize
 
 Data = Annotated[list[str], Argument(metavar="DATA...", help="Whatever stoker.open takes. Several are joined.")]
 OnError = Annotated[Literal["raise", "skip"], Option(help="skip leaves unreadable samples out, up to 1%.")]
@@ -85,6 +88,15 @@ def with_data_flags(*left_out: str, text: bool = False) -> Callable[[Callable[..
         return with_flags
 
     return decorate
+
+
+def tokenizing(tokenizer: str | None, field: str, eos: str | None) -> "Tokenize | None":
+    """Return the step that the flags of a command stand for."""
+    from stoker.text import Tokenize
+
+    if tokenizer is None and (eos is not None or field != "text"):
+        raise UsageError("--field and --eos say how text is tokenised. Name the tokenizer with --tokenizer.")
+    return None if tokenizer is None else Tokenize(tokenizer, field, int(eos) if eos and eos.isdecimal() else eos)
 
 
 def with_dtypes(flags: Mapping[str, Any]) -> Flags:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from stoker.cli.options import Data, Eos, Flags, TextField, Tokenizer, with_data_flags
+from stoker.cli.options import Data, Eos, Flags, TextField, Tokenizer, tokenizing, with_data_flags
 
 
 @with_data_flags(text=True)
@@ -12,7 +12,6 @@ def index(data: Data, tokenizer: Tokenizer = None, field: TextField = "text", eo
     """Tokenise text and build indexes ahead of time: of lines and rows, and of JPEGs, to decode only each crop."""
     from stoker.sources.arguments import options_from_flags
     from stoker.tools.index import build_indexes
-    from stoker.tools.token_figures import tokenizing
 
     for split, done in build_indexes(data, options_from_flags(flags), tokenizing(tokenizer, field, eos)).items():
         if isinstance(done, str):

@@ -17,10 +17,11 @@ from stoker.data.exec.runtime import Runtime
 from stoker.data.plan.ranks import RankShare
 from stoker.data.plan.shuffle_check import check_blocks
 from stoker.data.plan.stream_plan import Plan, StreamPlan, plan_for, streamed
+from stoker.data.sequences.token_cache import token_caches
 from stoker.data.spec.arguments import one_of, whole_number
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
 from stoker.data.spec.packing import IDS, Packing
-from stoker.data.spec.recipe import Batch, Filter, Map, Operator, Placed, Recipe, is_idle, parses
+from stoker.data.spec.recipe import Batch, Filter, Map, Operator, Packed, Placed, Recipe, is_idle, parses
 from stoker.data.spec.sources import RecordStream, wrap
 from stoker.data.spec.steps import ENDLESS, Step, StreamStep
 from stoker.errors import PositionError, StreamError, UsageError
@@ -272,6 +273,8 @@ class Dataset:
             yield from records
             return
         self._recipe.renew_caches()
+        for cache in token_caches(self._recipe):
+            cache.renew(0)
         runtime = Runtime(GlobalRng(self._recipe.has_guarded_code))
         for assignment in self._iterated.assignments(_PLAIN_KEY, None, Dispatcher(runtime)):
             result = run_task(assignment, runtime)
@@ -281,6 +284,8 @@ class Dataset:
     def __repr__(self) -> str:
         size = "an iterable" if streamed(self._recipe).has_iterable else f"{self._recipe.source_size:,} samples"
         steps = [type(step).__name__.lower() for step in self._recipe.steps]
+        if isinstance(packed := self._recipe.source, Packed):
+            steps = ["bucket", *steps[1:]] if packed.packing.is_bucket else ["pack", *steps]
         return f"<stoker.Dataset: {', '.join([size, *steps])}>"
 
 

@@ -82,7 +82,7 @@ class Loader:
                 f"Loader takes a stoker.Dataset, not a {type(data).__name__}. "
                 "Make one with stoker.open(path) or stoker.source(samples)."
             )
-        self._recipe = streamed(data._recipe)
+        self._recipe = streamed(data._recipe, in_lanes=bool(share_shards))
         if not isinstance(share_shards, bool) and whole_number("share_shards", share_shards, 1) > MOST_LANES:
             raise UsageError(f"share_shards takes True, or up to {MOST_LANES:,} lanes, not {share_shards:,}.")
         self._lanes = self._recipe.is_stream and share_shards

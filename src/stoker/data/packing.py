@@ -14,8 +14,8 @@ from stoker.data.spec import orders
 from stoker.data.spec.arguments import one_of
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
 from stoker.data.spec.packing import Packing
-from stoker.data.spec.recipe import Batch, Filter, Map, Mixed, Packed, Recipe
-from stoker.data.spec.steps import IndexStep, StreamStep
+from stoker.data.spec.recipe import Batch, Filter, Map, Mixed, Packed, Recipe, SampleStep
+from stoker.data.spec.steps import ENDLESS, IndexStep, StreamStep
 from stoker.errors import UsageError
 
 _MOST_FOR_ANY_ORDER = 4 * SMALLEST_GROUP  # documents; so few groups stay arranged, and rows can come from any
@@ -105,11 +105,17 @@ def shuffled_beneath(recipe: Recipe, shuffle: Callable[[Recipe], Recipe]) -> Rec
 
 
 def repeated(recipe: Recipe, step: Repeat) -> Recipe:
-    """Return the recipe with a repeat. Where passes differ in length, or buckets are dealt out, documents repeat."""
+    """Return the recipe with a repeat. Where passes differ in length, or buckets are dealt out, documents repeat.
+
+    An endless mix repeats its parts. If its turns began again, each pass could add a sample to the error of a share.
+    """
     source = recipe.source
+    if isinstance(source, Mixed) and step.times == ENDLESS and all(isinstance(s, SampleStep) for s in recipe.steps):
+        parts = tuple(part if orders.is_endless(part) else repeated(part, step) for part in source.parts)
+        return Recipe(replace(source, parts=parts), recipe.steps)
     if isinstance(source, Packed) and (source.packing.is_bucket or not source.is_steady):
         if not any(isinstance(each, Take | StreamStep) for each in recipe.steps):
-            return Recipe(orders.packed_source(source.documents.then(step), source.packing), recipe.steps)
+            return Recipe(orders.packed_source(repeated(source.documents, step), source.packing), recipe.steps)
         subsets.require_steady([recipe], "repeat after take")
     return recipe.then(step)
 

@@ -36,8 +36,6 @@ class Tokenize(Operator):
         cache: Whether to keep the tokens.
     """
 
-    _needs_indices = True  # by which the cache knows the samples
-
     def __init__(
         self,
         tokenizer: Any,
@@ -77,6 +75,7 @@ class Tokenize(Operator):
         ways = Counter(id(source) for source, _ in recipe.paths())
         placed._token_caches = tuple(caches)
         placed._only_way = tuple(each for each in caches if ways[id(each.source)] == 1)
+        placed._needs_indices = any(not each.follows_filter for each in caches)
         return placed
 
     def _may_vary(self, source: Source, steps: list[SampleStep]) -> bool:

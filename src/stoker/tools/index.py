@@ -63,7 +63,7 @@ def _index_tokens(samples: Dataset, tokenize: Tokenize | None) -> str:
         indexes = [source.token_index() for source, _ in samples._recipe.paths() if isinstance(source, Source)]
         return f"{sum(index.total for index in indexes if index):,} tokens in {len(samples):,} documents are indexed."
     if not (caches := token_caches(samples.map(tokenize)._recipe)):
-        raise UsageError("This data can only be read in order, so it is tokenised as it is read. Decompress it first.")
+        raise UsageError("This data can only be read in order, so it is tokenised as it is read. Unpack it first.")
     for cache, reach in caches.items():
         cache.fill(reach)
     return " ".join(cache.describe() for cache in caches)

@@ -123,7 +123,7 @@ def inspect(
 ) -> tuple[list[Collection], dict[str, Any]]:
     """Return the datasets at these locations, and the contents of `stoker inspect --json`."""
     with gathered_warnings() as warnings:
-        options = replace(options, any_columns=True, only_streams=options.only_streams and tokenize is None)
+        options = replace(options, any_columns=True, only_streams=tokenize is None)
         result = _inspected(found := find(data, options), tokenize, length)
     return found, result | {"warnings": warnings}
 

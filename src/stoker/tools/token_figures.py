@@ -1,4 +1,4 @@
-"""What `stoker inspect` and `stoker index` do with text and tokens."""
+"""The figures on tokens that `stoker inspect` gives."""
 
 from typing import Any
 
@@ -7,15 +7,6 @@ from stoker.data.plan.order import layout_of
 from stoker.data.sequences.figures import figures_of
 from stoker.data.spec.orders import can_be_planned
 from stoker.data.spec.recipe import Packed
-from stoker.errors import UsageError
-from stoker.text import Tokenize
-
-
-def tokenizing(tokenizer: str | None, field: str, eos: str | None) -> Tokenize | None:
-    """Return the step that the flags of a command stand for."""
-    if tokenizer is None and (eos is not None or field != "text"):
-        raise UsageError("--field and --eos say how text is tokenised. Name the tokenizer with --tokenizer.")
-    return None if tokenizer is None else Tokenize(tokenizer, field, int(eos) if eos and eos.isdecimal() else eos)
 
 
 def token_figures(data: Dataset, length: int) -> dict[str, Any] | None:

@@ -23,9 +23,13 @@ _CACHED_FUNCTION = type(functools.cache(id))
 _BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl", "__module__"}
 
 
-def fingerprint(value: Any) -> str:
-    """Return a digest of the value and of all that it refers to, as 32 hexadecimal digits."""
-    digest = _Digest()
+def fingerprint(value: Any, skips_lazy: bool = False) -> str:
+    """Return a digest of the value and of all that it refers to, as 32 hexadecimal digits.
+
+    With `skips_lazy`, it makes no difference which cached properties of Stoker's own objects have been asked for. The
+    files of `cache()` are named without that.
+    """
+    digest = _Digest(skips_lazy)
     waiting = [value]
     while waiting:
         waiting += reversed(list(digest.add(waiting.pop())))
@@ -33,8 +37,8 @@ def fingerprint(value: Any) -> str:
 
 
 class _Digest:
-    def __init__(self) -> None:
-        self.hash = hashlib.sha256()
+    def __init__(self, skips_lazy: bool) -> None:
+        self.hash, self._skips_lazy = hashlib.sha256(), skips_lazy
         self._seen: dict[int, tuple[int, Any]] = {}
 
     def _write(self, *words: Any) -> None:
@@ -55,7 +59,7 @@ class _Digest:
             self._write(value)
         elif kind in (tuple, frozenset):  # whether equal ones are one object is up to the interpreter
             self._write(kind.__name__, len(value))
-            return value if kind is tuple else sorted(map(fingerprint, value))
+            return value if kind is tuple else sorted(fingerprint(each, self._skips_lazy) for each in value)
         elif id(value) in self._seen:
             self._write("again", self._seen[id(value)][0])
         else:
@@ -94,14 +98,10 @@ class _Digest:
             return [kind, getattr(value, "filename", None), getattr(value, "__dict__", None)]
         if isinstance(reduced, str):
             return [reduced]
-        if kind.__module__.startswith("stoker.") and len(reduced) > 2 and isinstance(reduced[2], dict):
-            # Whether a property has been asked for yet makes no difference.
-            lazy = [name for name in reduced[2] if isinstance(getattr(kind, name, None), functools.cached_property)]
-            reduced = (
-                *reduced[:2],
-                {name: each for name, each in reduced[2].items() if name not in lazy},
-                *reduced[3:],
-            )
+        state = reduced[2] if len(reduced) > 2 else None
+        if self._skips_lazy and kind.__module__.startswith("stoker.") and isinstance(state, dict):
+            lazy = [name for name in state if isinstance(getattr(kind, name, None), functools.cached_property)]
+            reduced = *reduced[:2], {name: each for name, each in state.items() if name not in lazy}, *reduced[3:]
         return kind, *reduced[:3], *(list(items) for items in reduced[3:5] if items is not None)
 
     def _add_array(self, array: Any) -> Iterable[Any]:

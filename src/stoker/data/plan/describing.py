@@ -4,6 +4,7 @@ from stoker.data.plan.order import layout_of, length_of, schedule_of
 from stoker.data.sequences.figures import describe, figures_of
 from stoker.data.sequences.streams import PackStream
 from stoker.data.sequences.token_cache import token_caches
+from stoker.data.spec.orders import is_endless
 from stoker.data.spec.recipe import Map, Mixed, Packed, Recipe
 from stoker.data.spec.steps import ENDLESS
 
@@ -28,7 +29,7 @@ def describe_sequences(recipe: Recipe, key: int) -> list[str]:
 
 def _describe_mix(mixed: Mixed) -> list[str]:
     schedule, ending = schedule_of(mixed), "every part has" if mixed.until == "all" else "the first part has"
-    lines = [f"Mixing by {mixed.by}, until {ending} run out:"]
+    lines = [f"Mixing by {mixed.by}, {'without end' if is_endless(Recipe(mixed)) else f'until {ending} run out'}:"]
     length = ENDLESS if Recipe(mixed).is_stream else length_of(Recipe(mixed))
     for number, (part, weight) in enumerate(zip(mixed.parts, mixed.weights, strict=True)):
         line = f"  Part {number} has {schedule.quotas[number] / schedule.period:.1%} of the samples"

@@ -17,6 +17,7 @@ from stoker.data.plan.ranks import RankShare
 from stoker.data.plan.stream_plan import StreamPlan
 from stoker.data.plan.streams import Item, has_lanes
 from stoker.data.spec.index_steps import Repeat, Take
+from stoker.data.spec.orders import is_endless
 from stoker.data.spec.recipe import Filter, Recipe
 from stoker.data.spec.sources import Reiterable
 from stoker.data.spec.steps import ENDLESS, Pairs, Stream, StreamPass, Transformed, cursor_list, cursor_number
@@ -40,8 +41,7 @@ class LanePlan(StreamPlan):
         while isinstance(stream, Transformed) and isinstance(take := stream.step, Take):  # it counts for all ranks
             stream, limit = stream.stream, min(limit, take.count)
         stream.lane(0, 1)  # raises if it cannot be dealt out
-        repeats = [number for number, step in enumerate(samples.steps) if step == Repeat(ENDLESS)]
-        if self._shard.pad and not (repeats and not _filters_a_take(samples, repeats[-1])):
+        if self._shard.pad and not _lanes_never_end(samples):
             raise UsageError(
                 f"With share_shards, each of the {self._ranks.world_size} ranks would run out at another step, and the "
                 "others would wait for it. Fix the number of steps with .repeat().batch(n).take(steps), or pass "
@@ -50,8 +50,11 @@ class LanePlan(StreamPlan):
         return _Lanes(stream, self._lanes, self._ranks, size, drop_last, limit)
 
 
-def _filters_a_take(samples: Recipe, start: int) -> bool:
-    return Recipe(samples.source, samples.steps[start:]).follows(Filter, Take)
+def _lanes_never_end(samples: Recipe) -> bool:
+    """Whether the samples repeat without end, but for a last `take`, which counts for all lanes."""
+    repeats = [number for number, step in enumerate(samples.steps) if step == Repeat(ENDLESS)]
+    later = Recipe(samples.source, samples.steps[max(repeats, default=0) :])
+    return (bool(repeats) or is_endless(Recipe(samples.source))) and not later.follows(Filter, Take)
 
 
 @dataclass(eq=False)

@@ -22,6 +22,7 @@ from stoker.data.plan.shuffle_check import with_shuffle_check
 from stoker.data.plan.streams import (
     Concatenated,
     GroupIntoBatches,
+    Interleaved,
     Item,
     Iterated,
     Load,
@@ -31,7 +32,6 @@ from stoker.data.plan.streams import (
 )
 from stoker.data.run.batching import Assignment, Work
 from stoker.data.run.program import Program
-from stoker.data.sequences.streams import Interleaved
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
 from stoker.data.spec.orders import can_be_ordered
 from stoker.data.spec.recipe import (
@@ -130,16 +130,19 @@ class _Batches(Stream):
         self.plan.check_cursor(cursor)
 
 
-def streamed(recipe: Recipe) -> Recipe:
-    """Return the recipe with its `stream` in place of each source that has one, unless a step needs indices."""
+def streamed(recipe: Recipe, in_lanes: bool = False) -> Recipe:
+    """Return the recipe with its `stream` in place of each source that has one, unless a step needs indices.
+
+    A mix keeps its length, unless it is to be dealt out `in_lanes`.
+    """
     source, kinds = recipe.source, (Map, Filter, Relabel, Batch, Shuffle, Repeat, Take)
     if not all(type(step) in kinds or isinstance(step, StreamStep) for step in recipe.steps):
         return recipe
     functions = (step.function for step in recipe.steps if isinstance(step, Map))
     if any(isinstance(function, Operator) and function._needs_indices for function in functions):
         return recipe
-    if type(source) is Joined:
-        parts = tuple(map(streamed, source.parts))
+    if isinstance(source, Joined) and (not isinstance(source, Mixed) or (in_lanes and source.by == "samples")):
+        parts = tuple(streamed(part, in_lanes) for part in source.parts)
         is_same = all(map(operator.is_, parts, source.parts))
         return recipe if is_same else replace(recipe, source=replace(source, parts=parts))
     if not isinstance(source, Records) or source.stream is None:

@@ -23,6 +23,7 @@ from stoker.data.plan.order import Samples
 from stoker.data.plan.read_ahead import with_reads_begun
 from stoker.data.run.batching import Work, in_slot_order
 from stoker.data.run.program import Program
+from stoker.data.sequences.mixture import Schedule
 from stoker.data.source import Source
 from stoker.data.spec.sources import Listed, RecordStream, Reiterable, copied
 from stoker.data.spec.steps import (
@@ -40,7 +41,7 @@ from stoker.errors import SampleError, StokerError, UsageError
 from stoker.kernels.keys import derive_key
 
 T = TypeVar("T")
-_CHUNK = 32
+_CHUNK, _TURNS_AT_ONCE = 32, 256
 
 
 class Item(NamedTuple):
@@ -189,6 +190,56 @@ class Concatenated(Stream):
     def check_cursor(self, cursor: Any) -> None:
         number, inner = cursor_list(cursor, 2)
         self.parts[cursor_number(number, len(self.parts) - 1)].check_cursor(inner)
+
+
+@dataclass(eq=False)
+class Interleaved(Stream):
+    """The parts of a mix, in turns. The cursor is [the position, [the pass, the cursor in it] for each part]."""
+
+    parts: list[Stream]
+    schedule: Schedule
+    until: str
+    lane_number: int | None = None
+
+    def lane(self, number: int, count: int) -> Stream:
+        return replace(self, parts=[part.lane(number, count) for part in self.parts], lane_number=number)
+
+    def _turns(self, start: int) -> Iterator[int]:
+        # Each lane is a turn further on, or a global batch that has one sample of each would all be from one part.
+        for first in count(start + (self.lane_number or 0), _TURNS_AT_ONCE):
+            yield from self.schedule.draws(np.arange(first, first + _TURNS_AT_ONCE))[0].tolist()
+
+    def read(self, key: int, cursor: Any, run: StreamPass) -> Pairs:
+        start, places = (cursor[0], list(cursor[1])) if cursor else (0, list[Any]([[0, None]] * len(self.parts)))
+        readers: dict[int, Pairs] = {}
+        drawn = np.flatnonzero(self.schedule.quotas).tolist()
+        for position, owner in enumerate(self._turns(start), start + 1):
+            while True:
+                number, inner = places[owner]
+                if owner not in readers:
+                    readers[owner] = self.parts[owner].read(derive_key(key, -3, owner, number), inner, run)
+                if (pair := next(readers[owner], None)) is not None:
+                    break
+                if inner is None:
+                    remedy = ". Leave it out, or give it the weight 0."
+                    if self.lane_number is not None:
+                        remedy = f" in lane {self.lane_number}. Leave it out, or pass a smaller number as share_shards."
+                    raise UsageError(f"Part {owner} of the mix has no samples{remedy}")
+                places[owner] = [number + 1, None]
+                del readers[owner]
+                if self.until == "first" or all(places[each][0] for each in drawn):
+                    return
+            places[owner] = [number, pair[1]]
+            yield pair[0], [position, list(places)]
+
+    def check_cursor(self, cursor: Any) -> None:
+        position, places = cursor_list(cursor, 2)
+        cursor_number(position)
+        for part, place in zip(self.parts, cursor_list(places, len(self.parts)), strict=True):
+            number, inner = cursor_list(place, 2)
+            cursor_number(number)
+            if inner is not None:
+                part.check_cursor(inner)
 
 
 def run_ahead(tasks: Iterator[tuple[BatchTask, T]], run: StreamPass) -> Iterator[tuple[Any, T]]:

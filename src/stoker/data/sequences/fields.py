@@ -16,7 +16,8 @@ def fields_of(sample: Any) -> Mapping[Any, Any]:
     """Return the sample's fields by name. Those of a tuple are numbered."""
     if isinstance(sample, Mapping):
         return sample
-    return dict(enumerate(sample)) if isinstance(sample, tuple) and not np.isscalar(sample[0]) else {IDS: sample}
+    has_fields = isinstance(sample, tuple) and not all(map(np.isscalar, sample))
+    return dict(enumerate(sample)) if has_fields else {IDS: sample}
 
 
 def numbers_in(value: Any) -> NDArray[Any] | None:

@@ -108,7 +108,8 @@ class Scan:
             with tracking_reads(self.stamps):
                 self._code = self._fingerprint_code()
                 remote = source.remote.identity() if source.remote is not None else None
-                name = fingerprint((reading.identity, self._code, None if source.is_users else source, remote))
+                own = None if source.is_users else source
+                name = fingerprint((reading.identity, self._code, own, remote), skips_lazy=True)
             self.folder = cache_folder() / "tokens" / f"{name}.v{VERSION}"
         if not steps and isinstance(source, Columns) and reading.field in source.columns:
             self._source = Columns({reading.field: source.columns[reading.field]}, None, source.name)
@@ -117,7 +118,7 @@ class Scan:
 
     def _fingerprint_code(self) -> str:
         steps = [(type(step), getattr(step, "function", step)) for step in self._steps]
-        return fingerprint((steps, self._source if self._source.is_users else None))
+        return fingerprint((steps, self._source if self._source.is_users else None), skips_lazy=True)
 
     def code_has_changed(self) -> bool:
         """Whether the user's functions, or the values that they refer to, differ from when the scan was made."""

@@ -1,8 +1,8 @@
-"""Pack, bucket and mix data whose length is unknown. Nothing is planned ahead, so resuming reads the stream again."""
+"""Pack and bucket data whose length is unknown. Nothing is planned ahead, so resuming reads the stream again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from stoker.data.output.collate import collate
 from stoker.data.sequences.buckets import pads_of, stretch_of, with_mask
 from stoker.data.sequences.fields import field_to_bucket, per_token, size_of, value_of
 from stoker.data.sequences.groups import arrange, kept_lengths
-from stoker.data.sequences.mixture import Schedule
 from stoker.data.spec.packing import IDS, POSITIONS, SEGMENTS, Memo, Packing
 from stoker.data.spec.steps import (
     Pairs,
@@ -28,7 +27,7 @@ from stoker.data.spec.steps import (
 from stoker.errors import DataError, UsageError, warn
 from stoker.kernels.keys import derive_key
 
-_WINDOW, _TURNS_AT_ONCE = 4096, 256
+_WINDOW = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,45 +155,3 @@ class PackStream(StreamStep):
         fate = {"cut": "cut", "drop": "dropped"}.get(self.packing.long or "", "split")
         seen = len(self.long_ones.get(set))
         return f"Of the stream so far, {seen:,} documents were over {self.packing.length:,} long, and {fate}."
-
-
-@dataclass(eq=False)
-class Interleaved(Stream):
-    """The parts of a mix, in turns. The cursor is [the position, [the pass, the cursor in it] for each part]."""
-
-    parts: list[Stream]
-    schedule: Schedule
-    until: str
-
-    def _turns(self, start: int) -> Iterator[int]:
-        for first in count(start, _TURNS_AT_ONCE):
-            yield from self.schedule.draws(np.arange(first, first + _TURNS_AT_ONCE))[0].tolist()
-
-    def read(self, key: int, cursor: Any, run: StreamPass) -> Pairs:
-        start, places = (cursor[0], list(cursor[1])) if cursor else (0, list[Any]([[0, None]] * len(self.parts)))
-        readers: dict[int, Pairs] = {}
-        drawn = np.flatnonzero(self.schedule.quotas).tolist()
-        for position, owner in enumerate(self._turns(start), start + 1):
-            while True:
-                number, inner = places[owner]
-                if owner not in readers:
-                    readers[owner] = self.parts[owner].read(derive_key(key, -3, owner, number), inner, run)
-                if (pair := next(readers[owner], None)) is not None:
-                    break
-                if inner is None:
-                    raise UsageError(f"Part {owner} of the mix has no samples. Leave it out, or give it the weight 0.")
-                places[owner] = [number + 1, None]
-                del readers[owner]
-                if self.until == "first" or all(places[each][0] for each in drawn):
-                    return
-            places[owner] = [number, pair[1]]
-            yield pair[0], [position, list(places)]
-
-    def check_cursor(self, cursor: Any) -> None:
-        position, places = cursor_list(cursor, 2)
-        cursor_number(position)
-        for part, place in zip(self.parts, cursor_list(places, len(self.parts)), strict=True):
-            number, inner = cursor_list(place, 2)
-            cursor_number(number)
-            if inner is not None:
-                part.check_cursor(inner)

@@ -12,7 +12,7 @@ from stoker.data.sequences.scan import DrawsError, Reading, Scan
 from stoker.data.sequences.shards import Shard
 from stoker.data.source import Source
 from stoker.data.spec.index_steps import Take
-from stoker.data.spec.recipe import Map, Recipe, SampleStep
+from stoker.data.spec.recipe import Filter, Map, Recipe, SampleStep
 from stoker.data.spec.steps import IndexStep, Step
 from stoker.errors import StorageError, warn
 from stoker.host.locks import fork_safe
@@ -42,6 +42,11 @@ class TokenCache:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _filling=fork_safe(threading.RLock()))
+
+    @property
+    def follows_filter(self) -> bool:
+        """Whether it serves only `pack` and `bucket`. Any other plan knows samples by their place until a filter."""
+        return any(isinstance(step, Filter) for step in self.steps)
 
     def serves(self, source: Source, steps: Sequence[SampleStep]) -> bool:
         """Whether this is the cache of this very source after these very steps."""
@@ -113,5 +118,5 @@ def token_caches(recipe: Recipe) -> dict[TokenCache, int]:
         for cache in (cache for step in steps for cache in caches_in(step) if cache.source is source):
             reach = reach_of(cache.source, steps)
             is_bounded = reach == len(cache.source) and any(isinstance(step, Take) for step in steps)
-            found[cache] = max(found.get(cache, 0), 0 if is_bounded else reach)
+            found[cache] = max(found.get(cache, 0), 0 if is_bounded or cache.follows_filter else reach)
     return found

@@ -43,7 +43,7 @@ class Stream(ABC):
     def lane(self, number: int, count: int) -> "Stream":
         """Return one of `count` streams that together have each item once. It is only ever read from its start."""
         raise UsageError(
-            "share_shards deals out the samples of sources, not batches or a mixture. Put filter before batch and call "
+            "share_shards deals out the samples of sources, not batches. Put filter before batch and call "
             "batch once, or leave share_shards out."
         )
 
