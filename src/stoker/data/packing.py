@@ -15,6 +15,7 @@ from stoker.data.spec.arguments import one_of
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
 from stoker.data.spec.packing import Packing
 from stoker.data.spec.recipe import Batch, Filter, Map, Mixed, Packed, Recipe, SampleStep
+from stoker.data.spec.sources import wrap
 from stoker.data.spec.steps import ENDLESS, IndexStep, StreamStep
 from stoker.errors import UsageError
 
@@ -74,16 +75,15 @@ def mixed(parts: Sequence[Recipe], weights: Any, by: str, until: str) -> Recipe:
         raise UsageError("One of the weights of mix must be above 0.")
     if any(part.has(Batch) for part in parts):
         raise UsageError("mix draws single samples. Call batch or bucket after it.")
-    if one_of("by", by, ["samples", "tokens"]) == "tokens" and any(
-        part.has_iterable or part.has(StreamStep) for part in parts
-    ):
+    joined = subsets.merged(parts, "mix")
+    # A part that is never drawn gives only its classes. It is not tokenised, and does not make the mix a stream.
+    drawn = tuple(part if weight else Recipe(wrap([], True)) for part, weight in zip(joined.parts, given, strict=True))
+    by, until = one_of("by", by, ["samples", "tokens"]), one_of("until", until, ["all", "first"])
+    if by == "tokens" and any(part.has_iterable or part.has(StreamStep) for part in drawn):
         raise UsageError(
             'mix(by="tokens") needs lengths, which a stream does not have. Pack each part, and mix the rows.'
         )
-    joined = subsets.merged(parts, "mix")
-    return Recipe(
-        Mixed(joined.parts, joined.classes, tuple(map(float, given)), by, one_of("until", until, ["all", "first"]))
-    )
+    return Recipe(Mixed(drawn, joined.classes, tuple(map(float, given)), by, until))
 
 
 def shuffled_beneath(recipe: Recipe, shuffle: Callable[[Recipe], Recipe]) -> Recipe | None:

@@ -123,15 +123,21 @@ def inspect(
 ) -> tuple[list[Collection], dict[str, Any]]:
     """Return the datasets at these locations, and the contents of `stoker inspect --json`."""
     with gathered_warnings() as warnings:
-        options = replace(options, any_columns=True, only_streams=tokenize is None)
-        result = _inspected(found := find(data, options), tokenize, length)
+        options = replace(options, any_columns=True)
+        found = find(data, options)
+        opened = {name: open_split(found, name) for name in every_split(found)}
+        result = _inspected(found, opened)
+        for name, split in result["splits"].items():
+            samples = opened[name]
+            if tokenize is not None or "input_ids" in split["fields"] or _is_unbroken(samples):
+                if samples._recipe.is_stream:  # compressed text has lengths once it is indexed
+                    samples = open_split(find(data, replace(options, only_streams=False)), name)
+                split |= _tokens_of(samples, tokenize, length)
     return found, result | {"warnings": warnings}
 
 
-def _tokens_of(data: Dataset, split: dict[str, Any], tokenize: Tokenize | None, length: int) -> dict[str, Any]:
-    """Return a split's figures on tokens, if it has any."""
-    if tokenize is None and "input_ids" not in split["fields"] and not _is_unbroken(data):
-        return {}
+def _tokens_of(data: Dataset, tokenize: Tokenize | None, length: int) -> dict[str, Any]:
+    """Return a split's figures on tokens, unless they cannot be counted."""
     try:
         figures = token_figures(data if tokenize is None else data.map(tokenize), length)
     except (DataError, SampleError) as error:
@@ -145,8 +151,7 @@ def _is_unbroken(data: Dataset) -> bool:
     return any(getattr(source, "is_unbroken", False) for source, _ in data._recipe.paths())
 
 
-def _inspected(found: list[Collection], tokenize: Tokenize | None, length: int) -> dict[str, Any]:
-    opened = {name: open_split(found, name) for name in every_split(found)}
+def _inspected(found: list[Collection], opened: dict[str, Dataset]) -> dict[str, Any]:
     splits = {
         name: _Split(data.take(0) if _is_unbroken(data) else data, f"Reading {name}") for name, data in opened.items()
     }
@@ -158,7 +163,7 @@ def _inspected(found: list[Collection], tokenize: Tokenize | None, length: int) 
         "data": [collection.location for collection in found],
         "layout": ", ".join(dict.fromkeys(filter(None, _layouts(found, list(opened.values()))))),
         "classes": next((split.classes for split in splits.values() if split.classes), None),
-        "splits": {name: own | _tokens_of(opened[name], own, tokenize, length) for name, own in summaries.items()},
+        "splits": summaries,
         "usage": [each._asdict() for collection in found for each in dict.fromkeys(collection.usage)],
         "passed_over": _passed_over(found),
         "duplicates": [group for group in within if len(group) > 1],

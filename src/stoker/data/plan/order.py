@@ -117,6 +117,9 @@ class Samples:
         source, self._salt = recipe.source, salt
         self._steps = [step for step in recipe.steps if isinstance(step, IndexStep)]
         self._schedule = schedule_of(source) if isinstance(source, Mixed) else None
+        packers = [part._rows[1] for part in self._parts if part._packed is not None and self._schedule is not None]
+        for packer in packers:
+            packer.add_labels_like(packers)
         self._lengths = np.array([each.length for each in self._parts], np.int64)
         self._starts = np.cumsum([0, *self._lengths])
         self._leaf = (Program(sample_steps, fuse, part, source), source) if isinstance(source, Source) else None
@@ -125,7 +128,7 @@ class Samples:
         if self._packed is not None and not self._packed.packing.is_bucket:
             layout = layout_of(self._packed)
             documents = Samples(layout.recipe, (), fuse, part=part)
-            self._rows = Program(sample_steps, fuse, part), Packer(layout, documents)
+            self._rows: tuple[Program, Packer] = Program(sample_steps, fuse, part), Packer(layout, documents)
         is_steady = self._packed is None or self._packed.is_steady
         self._order = Order(length_of(Recipe(source)) if is_steady else ENDLESS, recipe.steps, salt)
         self.length: int = self._order.length  # only a bound, where it differs from epoch to epoch

@@ -47,11 +47,17 @@ class Packer:
                 raise UsageError(
                     f"Only some of these datasets have {name!r} for each token. Add it to all, or remove it."
                 )
-        if isinstance(packing.pad, Mapping) and (unknown := packing.pad.keys() - {IDS, *self.fields}):
+        named = packing.pad.keys() if isinstance(packing.pad, Mapping) and layout.documents.count else set()
+        if unknown := named - {IDS, LABELS, *self.fields}:
             raise UsageError(f"pad names {sorted(unknown)}, but the per-token fields are {[IDS, *self.fields]}.")
-        self.pads = {name: packing.pad_for(name) for name in (IDS, *self.fields)}
+        self._packing, self.pads = packing, {name: packing.pad_for(name) for name in (IDS, *self.fields)}
         for name, pad in self.pads.items():
             require_fit(pad, np.dtype(self.fields[name][0] if name in self.fields else np.int64))
+
+    def add_labels_like(self, others: Sequence["Packer"]) -> None:
+        """Give these rows labels, which are their tokens, if rows that they are mixed with have labels."""
+        if LABELS not in self.fields and any(each.fields.get(LABELS) == ("int64", ()) for each in others):
+            self.fields[LABELS], self.pads[LABELS] = ("int64", ()), self._packing.pad_for(LABELS)
 
     def arrays_in(self, batch: BatchMemory) -> dict[str, Any] | None:
         """Return the batch's array for each field of a row, or None if other samples have given one another shape."""
@@ -125,7 +131,7 @@ class PlannedRows(Records):
             pieces[chosen[[n for n, arrays in made.items() if arrays is None]], COUNT] = 0
         pad = int(packer.pads[IDS])
         placed = mark_rows(pieces, self._edges, chunk.indices, slots, pad, out[IDS], out[POSITIONS], out[SEGMENTS])
-        if are_in_files and len(packer.leaves) == 1 and (reader := packer.readers[0]):
+        if are_in_files and len(packer.leaves) == 1 and not packer.fields and (reader := packer.readers[0]):
             reader.read(placed, out[IDS].reshape(-1))
             return
         for name in packer.fields:

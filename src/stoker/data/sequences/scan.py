@@ -5,6 +5,7 @@ ranks share the work, and a run that is killed loses only the shards at hand.
 """
 
 import contextlib
+import copy
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -72,6 +73,13 @@ def steps_for(field: Any, steps: Sequence[SampleStep]) -> list[SampleStep]:
     return kept
 
 
+def _without_stream(source: Source) -> Source:
+    """Return the source as `indexed=True` opens it, so that both ways share their tokens."""
+    if getattr(source, "stream", None) is not None:
+        del vars(source := copy.copy(source))["stream"]
+    return source
+
+
 @dataclass
 class _Taking(BatchTask):
     """A task whose value is the chunk of these samples, with what `take` has made of each."""
@@ -108,7 +116,7 @@ class Scan:
             with tracking_reads(self.stamps):
                 self._code = self._fingerprint_code()
                 remote = source.remote.identity() if source.remote is not None else None
-                own = None if source.is_users else source
+                own = None if source.is_users else _without_stream(source)
                 name = fingerprint((reading.identity, self._code, own, remote), skips_lazy=True)
             self.folder = cache_folder() / "tokens" / f"{name}.v{VERSION}"
         if not steps and isinstance(source, Columns) and reading.field in source.columns:
