@@ -27,7 +27,7 @@ class _Lease:
 
     def __init__(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any], pool: "Pool") -> None:
         self._buffer, self._pool = buffer, pool
-        self.__array_interface__ = {**buffer.__array_interface__, "shape": shape, "typestr": dtype.str}
+        self.__array_struct__ = np.ndarray(shape, dtype, buffer).__array_struct__
 
     def __del__(self) -> None:
         self._pool.give_back(self._buffer)

@@ -100,7 +100,8 @@ class Program:
         elif isinstance(source, Columns):
             source.load(chunk)
         elif isinstance(source, Records):
-            source.load_into(chunk, None if self._stages else batch)
+            if source.load_into(chunk, None if self._stages else batch):
+                return chunk
             chunk.sweep()
         else:
             indices = chunk.indices.tolist()

@@ -106,7 +106,7 @@ class PlannedRows(Records):
     def load(self, chunk: Chunk) -> None:
         self.load_into(chunk, None)
 
-    def load_into(self, chunk: Chunk, batch: BatchMemory | None) -> None:
+    def load_into(self, chunk: Chunk, batch: BatchMemory | None) -> bool:
         packer, slots = self._packer, chunk.slots
         if batch is None or (out := packer.arrays_in(batch)) is None:
             out, slots = packer.arrays_in(BatchMemory(len(chunk), chunk.task.runtime.pool)), np.arange(len(chunk))
@@ -120,7 +120,8 @@ class PlannedRows(Records):
             pieces[:, FILE] = _NO_FILE
             self._fill(chunk, pieces, False, out, slots)
         chunk.table = {name: Rows(array, slots) for name, array in out.items()}
-        chunk.clock.lap("pack", len(chunk))
+        chunk.clock.lap("pack", len(slots))
+        return batch is not None and slots is chunk.slots and not chunk.failures
 
     def _fill(self, chunk: Chunk, pieces: Indices, are_in_files: bool, out: dict[str, Any], slots: Indices) -> None:
         packer, made = self._packer, dict[int, Any]()

@@ -32,9 +32,13 @@ class Records(Source):
     def load(self, chunk: Chunk) -> None:
         """Give the chunk its samples, or a column of them in `table[WHOLE]`."""
 
-    def load_into(self, chunk: Chunk, batch: BatchMemory | None) -> None:
-        """Do as `load` does. No step follows if there is a `batch`, so arrays may be written straight there."""
+    def load_into(self, chunk: Chunk, batch: BatchMemory | None) -> bool:
+        """Do as `load` does. No step follows if there is a `batch`, so arrays may be written straight there.
+
+        Returns whether every field of every sample is now there.
+        """
         self.load(chunk)
+        return False
 
     def read(self, index: int) -> Any:
         raise TypeError("Records are read by `load`.")
