@@ -1,10 +1,11 @@
 """`stoker.mix`."""
 
-from itertools import islice
+import gzip
+from itertools import chain, islice, product
 
 import numpy as np
 import pytest
-from documents import dataset, some_lengths, tokens_in
+from documents import dataset, megatron, some_lengths, tokens_in
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import class_folders, epoch, flat, plain
@@ -112,3 +113,50 @@ def test_images_are_mixed_with_their_classes_merged_and_their_steps_fused(tmp_pa
 def test_what_cannot_work_is_explained(make, message):
     with pytest.raises(stoker.StokerError, match=message):
         list(make())
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_repeated_mix_keeps_its_shares_past_the_end_of_a_pass(is_stream):
+    own = [each.filter(lambda _: True) if is_stream else each for each in parts(2, 1)]
+    drawn = np.array(list(stoker.mix(own, [0.7, 0.3]).repeat().take(200)))
+    assert abs(np.cumsum(drawn < 1000) - 0.7 * np.arange(1, 201)).max() < 1
+
+
+def test_a_part_of_weight_0_is_never_read():
+    never = stoker.source([{}]).map(lambda _: 1 / 0).filter(bool)
+    for by in ("samples", "tokens"):
+        rows = stoker.mix([never, dataset([3, 5])], [0, 1], by=by).pack(4)
+        assert (len(rows), tokens_in(rows)) == (2, list(range(1, 9)))
+
+
+def test_rows_without_labels_are_learnt_whole_beside_rows_with_them(tmp_path):
+    text = stoker.open(megatron(tmp_path / "text", [np.array([7, 8, 9])]))
+    pairs = stoker.source([{"input_ids": [1, 2], "labels": [-100, 2]}])
+    [batch] = epoch(stoker.mix([text, pairs], [1, 1], by="tokens").pack(4, pad={"labels": -1}).batch(2))
+    assert batch["labels"].tolist() == [[7, 8, 9, -1], [-100, 2, -1, -1]]
+
+
+def test_a_mix_of_compressed_shards_is_dealt_out_in_lanes(tmp_path):
+    for name, shard in product("ab", range(4)):
+        lines = "".join(f"{name} {shard} {n}\n" for n in range(40))
+        (tmp_path / f"{name}{shard}.txt.gz").write_bytes(gzip.compress(lines.encode()))
+    mixed = stoker.mix([stoker.open(tmp_path / f"{name}*.txt.gz").shuffle() for name in "ab"], [3, 1]).repeat()
+
+    def loader(rank, ranks):
+        return stoker.Loader(mixed.batch(4 // ranks).take(30), rank=rank, world_size=ranks, share_shards=4, workers=0)
+
+    whole = [batch["text"] for batch in loader(0, 1)]
+    assert len(set(chain(*whole))) == 120
+    assert {sum(line.startswith("a") for line in batch) for batch in whole} == {3}
+    list(islice(begun := loader(3, 4), 11))
+    for rank in range(2):
+        (resumed := loader(rank, 2)).load_state_dict(begun.state_dict())
+        own = [batch["text"] for batch in resumed]
+        assert own == [batch[2 * rank : 2 * rank + 2] for batch in whole[11:]]
+        assert len({line[:3] for line in chain(*own)}) == 4  # two shards of each part
+
+
+def test_a_part_too_small_for_its_lanes_is_named():
+    mixed = stoker.mix([each.filter(lambda _: True) for each in parts(9, 1)], [1, 1]).repeat().batch(2)
+    with pytest.raises(stoker.UsageError, match="Part 1 of the mix has no samples in lane 1"):
+        list(stoker.Loader(mixed.take(3), rank=1, world_size=2, share_shards=True))
