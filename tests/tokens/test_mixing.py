@@ -127,6 +127,7 @@ def test_a_part_of_weight_0_is_never_read():
     for by in ("samples", "tokens"):
         rows = stoker.mix([never, dataset([3, 5])], [0, 1], by=by).pack(4)
         assert (len(rows), tokens_in(rows)) == (2, list(range(1, 9)))
+        assert tokens_in(epoch(rows.repeat().take(3))) == [*range(1, 9), 1, 2, 3, 4]
 
 
 def test_rows_without_labels_are_learnt_whole_beside_rows_with_them(tmp_path):
@@ -158,5 +159,5 @@ def test_a_mix_of_compressed_shards_is_dealt_out_in_lanes(tmp_path):
 
 def test_a_part_too_small_for_its_lanes_is_named():
     mixed = stoker.mix([each.filter(lambda _: True) for each in parts(9, 1)], [1, 1]).repeat().batch(2)
-    with pytest.raises(stoker.UsageError, match="Part 1 of the mix has no samples in lane 1"):
+    with pytest.raises(stoker.StokerError, match="Part 1 of the mix has no samples in lane 1"):
         list(stoker.Loader(mixed.take(3), rank=1, world_size=2, share_shards=True))

@@ -61,6 +61,28 @@ def test_compressed_text_stays_a_stream_where_no_cache_would_be_read(tmp_path):
     assert not caches()
 
 
+@pytest.mark.parametrize("way", ["pack", "bucket"])
+def test_with_shared_shards_each_rank_tokenises_and_packs_only_its_own(way, tmp_path):
+    for shard in range(2):
+        write(tmp_path / f"{shard}.jsonl.gz", [{"text": f"w{shard} " * 4}] * 8)
+    documents = stoker.open(tmp_path / "*.gz").map(Tokenize(tokenizer(), cache=False))
+    data = documents.pack(8).batch(2) if way == "pack" else documents.bucket(16)
+    ranks = [stoker.Loader(data, rank=rank, world_size=2, share_shards=True, pad=False) for rank in range(2)]
+    assert sorted(map(tokens_in, ranks)) == [[3] * 32, [4] * 32]
+    endless = stoker.Loader(
+        data.repeat().take(5) if way == "bucket" else documents.pack(8).repeat().batch(2).take(5),
+        rank=1,
+        world_size=2,
+        share_shards=True,
+    )
+    assert [batch["input_ids"].size for batch in endless] == [16] * 5
+
+
+def test_eos_is_not_ignored_for_text(tmp_path):
+    with pytest.raises(stoker.StokerError, match=r"pass it to text\.Tokenize"):
+        stoker.open(corpus(tmp_path / "a.jsonl"), sample_by="line", eos=2)
+
+
 def test_a_filter_before_tokenising_fills_the_cache_only_for_packing(tmp_path):
     data = stoker.open(corpus(tmp_path / "a.jsonl")).filter(bool).map(Tokenize(tokenizer(), eos=2))
     assert (len(epoch(data)), caches()) == (len(LINES), 0)
@@ -78,7 +100,7 @@ def test_plain_iteration_does_not_give_stale_tokens(tmp_path):
 
 def test_inspect_counts_the_tokens_of_compressed_lines(tmp_path, command):
     path = write(tmp_path / "a.jsonl.gz", [{"input_ids": [1, 2, 3]}, {"input_ids": [4]}])
-    assert "4 in 2 documents" in command("inspect", path).out
+    assert "4 in 2 documents" in command("inspect", path)
 
 
 @pytest.mark.parametrize("kind", [list, tuple])

@@ -9,7 +9,7 @@ from typing import Any
 from stoker.data import subsets
 from stoker.data.plan.order import length_of
 from stoker.data.sequences.layout import SMALLEST_GROUP
-from stoker.data.sequences.streams import PackStream
+from stoker.data.sequences.streams import PackStream, packed_as_stream
 from stoker.data.spec import orders
 from stoker.data.spec.arguments import one_of
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
@@ -41,12 +41,8 @@ def packed(recipe: Recipe, packing: Packing) -> Recipe:
     if (rows := _rows_of_each(recipe, packing)) is not None:
         return rows
     if not orders.can_be_planned(recipe):
-        return recipe.then(PackStream(packing), *[Batch(1, False, _only)] * packing.is_bucket)
+        return packed_as_stream(recipe, packing)
     return Recipe(orders.packed_source(recipe, packing), (Batch(1, False, None),) * packing.is_bucket)
-
-
-def _only(batches: list[Any]) -> Any:
-    return batches[0]
 
 
 def _rows_of_each(recipe: Recipe, packing: Packing) -> Recipe | None:

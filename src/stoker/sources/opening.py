@@ -252,8 +252,8 @@ def find(path: Location | Iterable[Location] | Any, options: Options) -> list[Co
     every = _Found()
     texts = list(map(os.fsdecode, locations))
     if options.sample_by is not None:
-        return [text_files.find(texts, options)]
-    for location in texts:
+        every.found.append(text_files.find(texts, options))
+    for location in texts if options.sample_by is None else ():
         name = location.lower().replace("_", "-").replace("cifar-", "cifar")
         is_named = name in named.NAMES and not os.path.exists(location)
         own = _Found([named.find(name)]) if is_named else _gather(tokens.with_suffix(location), options)

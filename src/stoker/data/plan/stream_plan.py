@@ -32,6 +32,7 @@ from stoker.data.plan.streams import (
 )
 from stoker.data.run.batching import Assignment, Work
 from stoker.data.run.program import Program
+from stoker.data.sequences.streams import packed_as_stream
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
 from stoker.data.spec.orders import can_be_ordered
 from stoker.data.spec.recipe import (
@@ -133,7 +134,7 @@ class _Batches(Stream):
 def streamed(recipe: Recipe, in_lanes: bool = False) -> Recipe:
     """Return the recipe with its `stream` in place of each source that has one, unless a step needs indices.
 
-    A mix keeps its length, unless it is to be dealt out `in_lanes`.
+    What is mixed, packed or bucketed keeps its length, unless it is to be dealt out `in_lanes`.
     """
     source, kinds = recipe.source, (Map, Filter, Relabel, Batch, Shuffle, Repeat, Take)
     if not all(type(step) in kinds or isinstance(step, StreamStep) for step in recipe.steps):
@@ -141,6 +142,9 @@ def streamed(recipe: Recipe, in_lanes: bool = False) -> Recipe:
     functions = (step.function for step in recipe.steps if isinstance(step, Map))
     if any(isinstance(function, Operator) and function._needs_indices for function in functions):
         return recipe
+    if isinstance(source, Packed) and in_lanes and (documents := streamed(source.documents, True)).has_iterable:
+        later = recipe.steps[1:] if source.packing.is_bucket else recipe.steps  # without a bucket's own `Batch`
+        return packed_as_stream(documents, source.packing).then(*later)
     if isinstance(source, Joined) and (not isinstance(source, Mixed) or (in_lanes and source.by == "samples")):
         parts = tuple(streamed(part, in_lanes) for part in source.parts)
         is_same = all(map(operator.is_, parts, source.parts))

@@ -14,6 +14,7 @@ from stoker.data.sequences.buckets import pads_of, stretch_of, with_mask
 from stoker.data.sequences.fields import field_to_bucket, per_token, size_of, value_of
 from stoker.data.sequences.groups import arrange, kept_lengths
 from stoker.data.spec.packing import IDS, POSITIONS, SEGMENTS, Memo, Packing
+from stoker.data.spec.recipe import Batch, Recipe
 from stoker.data.spec.steps import (
     Pairs,
     Stream,
@@ -155,3 +156,12 @@ class PackStream(StreamStep):
         fate = {"cut": "cut", "drop": "dropped"}.get(self.packing.long or "", "split")
         seen = len(self.long_ones.get(set))
         return f"Of the stream so far, {seen:,} documents were over {self.packing.length:,} long, and {fate}."
+
+
+def packed_as_stream(documents: Recipe, packing: Packing) -> Recipe:
+    """Return the recipe that packs or buckets these documents as they come."""
+    return documents.then(PackStream(packing), *[Batch(1, False, _only)] * packing.is_bucket)
+
+
+def _only(batches: list[Any]) -> Any:
+    return batches[0]
