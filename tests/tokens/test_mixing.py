@@ -158,6 +158,6 @@ def test_a_mix_of_compressed_shards_is_dealt_out_in_lanes(tmp_path):
 
 
 def test_a_part_too_small_for_its_lanes_is_named():
-    mixed = stoker.mix([each.filter(lambda _: True) for each in parts(9, 1)], [1, 1]).repeat().batch(2)
+    mixed = stoker.mix([each.filter(lambda _: True) for each in parts(9, 1)], [1, 1]).batch(2)
     with pytest.raises(stoker.StokerError, match="Part 1 of the mix has no samples in lane 1"):
-        list(stoker.Loader(mixed.take(3), rank=1, world_size=2, share_shards=True))
+        list(stoker.Loader(mixed, rank=1, world_size=2, share_shards=True, pad=False))

@@ -69,12 +69,8 @@ def test_with_shared_shards_each_rank_tokenises_and_packs_only_its_own(way, tmp_
     data = documents.pack(8).batch(2) if way == "pack" else documents.bucket(16)
     ranks = [stoker.Loader(data, rank=rank, world_size=2, share_shards=True, pad=False) for rank in range(2)]
     assert sorted(map(tokens_in, ranks)) == [[3] * 32, [4] * 32]
-    endless = stoker.Loader(
-        data.repeat().take(5) if way == "bucket" else documents.pack(8).repeat().batch(2).take(5),
-        rank=1,
-        world_size=2,
-        share_shards=True,
-    )
+    repeated = data.repeat() if way == "bucket" else documents.pack(8).repeat().batch(2)
+    endless = stoker.Loader(repeated.take(5), rank=1, world_size=2, share_shards=True)
     assert [batch["input_ids"].size for batch in endless] == [16] * 5
 
 
