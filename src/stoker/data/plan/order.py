@@ -124,7 +124,7 @@ class Samples:
         self._starts = np.cumsum([0, *self._lengths])
         self._leaf = (Program(sample_steps, fuse, part, source), source) if isinstance(source, Source) else None
         self._described = self._leaf and Leaf(*self._leaf, sample_steps, reach_of(self._leaf[1], recipe.steps))
-        self._packed = source if isinstance(source, Packed) else None
+        self._packed: Packed | None = source if isinstance(source, Packed) else None
         if self._packed is not None and not self._packed.packing.is_bucket:
             layout = layout_of(self._packed)
             documents = Samples(layout.recipe, (), fuse, part=part)
