@@ -60,6 +60,7 @@ nav:
       - guides/tables.md
       - guides/records.md
       - guides/text.md
+      - guides/tokens.md
       - guides/storage.md
       - guides/inspecting.md
       - guides/augmenting.md

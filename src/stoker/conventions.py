@@ -40,6 +40,12 @@ def object_count(sample: Mapping[str, Any], kinds: Mapping[str, str]) -> int | N
     return None
 
 
+def extent_of(image: Any) -> tuple[int, int]:
+    """Return an image's height and width. Floats have their channels first, and whole numbers have them last."""
+    height, width = image.shape[:2] if image.dtype.kind in "iub" else image.shape[-2:]
+    return height, width
+
+
 def sample_check_for(function: Callable[..., Any]) -> Callable[[str, Any], None] | None:
     """Return a check of (step name, sample) for a function that is known to mishandle some samples, or else None."""
     is_torchvisions = any(kind.__module__.startswith("torchvision.") for kind in type(function).__mro__)

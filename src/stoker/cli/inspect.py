@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from stoker.cli.options import Data, Flags, with_data_flags
+from stoker.cli.options import Data, Eos, Flags, TextField, Tokenizer, tokenizing, with_data_flags
 from stoker.errors import StokerWarning, StorageError, as_storage_error
 from stoker.host.atomic import write_text
 
@@ -35,6 +35,10 @@ def inspect(
         str | None,
         Option(metavar="MODULE:NAME", help="Show the images after these steps: a list, or a function that gives them."),
     ] = None,
+    tokenizer: Tokenizer = None,
+    field: TextField = "text",
+    eos: Eos = None,
+    length: Annotated[int, Option(min=1, help="The tokens in a row, for the figures on padding.")] = 2048,
     *,
     flags: Flags,
 ) -> None:
@@ -43,15 +47,15 @@ def inspect(
     from stoker.sources.annotated.reporting import unreported
     from stoker.sources.arguments import options_from_flags
     from stoker.sources.opening import open_split, splits_of
-    from stoker.tools.inspection import inspect as inspected
-    from stoker.tools.sheet.contact_sheet import contact_sheet
-    from stoker.tools.sheet.pipeline import pipeline_named
+    from stoker.tools.inspecting.inspection import inspect as inspected
+    from stoker.tools.inspecting.sheet.contact_sheet import contact_sheet
+    from stoker.tools.inspecting.sheet.pipeline import pipeline_named
 
     html = Path(_PAGE) if pipeline and html is None else html
     steps = pipeline_named(pipeline) if pipeline else None
     if html is not None and (html.is_dir() or not html.parent.is_dir()):
         raise StorageError(f"Cannot write the page {html}. Give --html a file in a folder that exists.")
-    found, result = inspected(data, options_from_flags(flags))
+    found, result = inspected(data, options_from_flags(flags), tokenizing(tokenizer, field, eos), length)
     print(json.dumps(result, indent=2) if as_json else inspection.text_of(result))
     if html is not None:
         images = next(iter(result["splits"].values()))["images"]

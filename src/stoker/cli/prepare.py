@@ -4,16 +4,19 @@ from typing import Annotated
 
 from typer import Option
 
-from stoker.cli.options import Data, Flags, with_data_flags
+from stoker.cli.options import Data, Eos, Flags, TextField, Tokenizer, tokenizing, with_data_flags
 
 
-@with_data_flags("columns", text=True)
-def index(data: Data, *, flags: Flags) -> None:
-    """Build indexes ahead of time: of lines and rows, and of JPEGs, so that only each crop is decoded."""
+@with_data_flags(text=True)
+def index(data: Data, tokenizer: Tokenizer = None, field: TextField = "text", eos: Eos = None, *, flags: Flags) -> None:
+    """Tokenise text and build indexes ahead of time: of lines and rows, and of JPEGs, to decode only each crop."""
     from stoker.sources.arguments import options_from_flags
     from stoker.tools.index import build_indexes
 
-    for split, done in build_indexes(data, options_from_flags(flags)).items():
+    for split, done in build_indexes(data, options_from_flags(flags), tokenizing(tokenizer, field, eos)).items():
+        if isinstance(done, str):
+            print(f"{split}: {done}")
+            continue
         if done is None:
             print(f"{split}: the seek index is off, by STOKER_SEEK_INDEX or on this system. Any records are indexed.")
             continue

@@ -10,6 +10,7 @@ from stoker.kernels.array_types import Indices
 
 if TYPE_CHECKING:
     from stoker.storage.fetched.fetching import RemoteSamples
+    from stoker.storage.tokens import TokenIndex
 
 Classes = tuple[str, ...]
 
@@ -42,6 +43,7 @@ class Source(ABC):
     is_test_split = False
     kinds: Mapping[str, str] = {}  # of its targets, as in `conventions`, if it knows them
     flip_order: tuple[int, ...] | None = None  # the keypoint that takes each one's place in a mirror image
+    is_unbroken = False  # whether a sample is a whole file of tokens, with no mark of where documents end
     remote: "RemoteSamples | None" = None  # if the bytes of its samples must be fetched
 
     @abstractmethod
@@ -57,4 +59,8 @@ class Source(ABC):
 
     def labels(self) -> Indices | None:
         """Return every sample's label, or None if that would take reading the samples."""
+        return None
+
+    def token_index(self) -> "TokenIndex | None":
+        """Return where the samples lie, if they are nothing but `input_ids` in files."""
         return None

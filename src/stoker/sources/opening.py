@@ -29,6 +29,8 @@ from stoker.sources.records.parsing import decoding_of, schema_of
 from stoker.sources.records.shard import Shard
 from stoker.sources.tables import finding as tables
 from stoker.sources.tables.reading import is_in_memory, refuse_as_lines
+from stoker.sources.tokens import finding as tokens
+from stoker.sources.tokens.files import TokenFile
 from stoker.storage.files import printable
 
 Location = str | os.PathLike[str]
@@ -63,6 +65,7 @@ def open(
     sample_by: Literal["line", "paragraph", "document"] | None = None,
     indexed: bool = False,
     task: Literal["detection", "instances", "keypoints", "segmentation"] | None = None,
+    eos: int | None = None,
 ) -> Dataset:
     """Open the data at `path` as a `Dataset`, recognising its layout and its format.
 
@@ -77,8 +80,8 @@ def open(
             name. A table of images may also be a DataFrame, an Arrow table or a dict of columns.
         split: "train", "val", "test", or the name of another. By default the training split, or the only one.
         format: Names the layout instead of having it recognised: "folder", "images", "cifar", "idx", "npz",
-            "manifest", "parquet", "tfrecord", "recordio", "mxnet", "webdataset", "jsonl", "lines", "coco", "voc",
-            "yolo" or "masks".
+            "tokens", "manifest", "parquet", "tfrecord", "recordio", "mxnet", "webdataset", "jsonl", "lines",
+            "coco", "voc", "yolo" or "masks".
         raw: Give each record unparsed. `stoker.parse` is the step that parses it later.
         dtypes: The types of the fields of records, as in `stoker.parse`. For a table, whether a column or the
             "label" is "str" or a number type.
@@ -114,6 +117,8 @@ def open(
         task: The targets to give, of COCO, Pascal VOC, YOLO, or paired folders of images and masks: "boxes" and
             "labels" for "detection", with "masks" for "instances" or "keypoints" for "keypoints"; a "mask" for
             "segmentation". By default, the cheapest that the data has.
+        eos: The id that ends each document in a flat file of tokens, which is otherwise one long document. Such a file
+            needs `dtypes={"input_ids": "uint16"}` or the like, unless it has a header or a Megatron `.idx`.
 
     Returns:
         A dataset whose samples are dicts: `{"image": uint8 H x W x C, "label": int}` for labelled images, and the
@@ -142,6 +147,7 @@ def open(
         decoding=decoding_of(mode, exif, draft, bits),
         reader=ReaderConfig(limit, whole_number("max_corrupt", max_corrupt, 0)),
         multipart=one_of("multipart", multipart, ["auto", "mxnet", "plain"]),
+        eos=None if eos is None else whole_number("eos", eos, 0),
         remote=remote_of(storage_options, timeout, retries, local_copy),
         indexed=bool(indexed),
         only_streams=False,
@@ -239,6 +245,7 @@ class _Found:
     images: list[Path] = field(default_factory=list)
     parquet: list[Path] = field(default_factory=list)
     shards: list[Shard] = field(default_factory=list)
+    token_files: list[TokenFile] = field(default_factory=list)
     by_pattern: bool = False
 
 
@@ -250,9 +257,8 @@ def find(path: Location | Iterable[Location] | Any, options: Options) -> list[Co
 
 def _find(path: Location | Iterable[Location] | Any, options: Options) -> list[Collection]:
     if options.format is not None:
-        one_of(
-            "format", options.format, [*IMAGE_FORMATS, "manifest", "parquet", *shard_files.FORMATS, *annotated.LAYOUTS]
-        )
+        formats = [*IMAGE_FORMATS, tokens.FORMAT, "manifest", "parquet", *shard_files.FORMATS, *annotated.LAYOUTS]
+        one_of("format", options.format, formats)
     if is_in_memory(path):
         return [tables.find_in_memory(path, options)]
     locations = list(path) if isinstance(path, Iterable) and not isinstance(path, str | bytes) else [path]
@@ -261,16 +267,21 @@ def _find(path: Location | Iterable[Location] | Any, options: Options) -> list[C
     every = _Found()
     texts = list(map(os.fsdecode, locations))
     if options.sample_by is not None:
-        return [text_files.find(texts, options)]
-    for location in texts:
+        every.found.append(text_files.find(texts, options))
+    for location in texts if options.sample_by is None else ():
         name = location.lower().replace("_", "-").replace("cifar-", "cifar")
         is_named = name in named.NAMES and not os.path.exists(location)
-        own = _Found([named.find(name)]) if is_named else _gather(location, options)
+        own = _Found([named.find(name)]) if is_named else _gather(tokens.with_suffix(location), options)
         every.found += own.found
         every.images += own.images
         every.parquet += own.parquet
         every.shards += own.shards
+        every.token_files += own.token_files
         every.by_pattern |= own.by_pattern
+    if every.token_files:
+        every.found.append(tokens.from_files(every.token_files))
+    if options.eos is not None and not any(each.layout == tokens.FORMAT for each in every.found):
+        raise UsageError("eos= divides a flat file of tokens into documents. For text, pass it to text.Tokenize.")
     if every.parquet:
         every.found.append(parquet_files.from_files(every.parquet, options, every.by_pattern, texts))
     if every.shards:
@@ -284,6 +295,9 @@ def _gather(location: str, options: Options) -> _Found:
     """Return what one path or pattern holds."""
     format, (paths, by_pattern) = options.format, expand(location, options.remote)
     paths = paths if format in shard_files.FORMATS else zips.as_folders(paths, by_pattern)
+    token_files, folders = tokens.among(paths, options, by_pattern)
+    if token_files or folders:
+        return _Found(folders, token_files=token_files, by_pattern=by_pattern)
     own, others = _Found(by_pattern=by_pattern), list[Path]()
     for each in (each for each in paths if not (by_pattern and each.suffix == INDEX_SUFFIX)):
         if format in (None, "images", "folder") and is_image_file(each):

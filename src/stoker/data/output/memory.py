@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ class _Lease:
 
     def __init__(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any], pool: "Pool") -> None:
         self._buffer, self._pool = buffer, pool
-        self.__array_interface__ = {**buffer.__array_interface__, "shape": shape, "typestr": dtype.str}
+        self.__array_struct__ = np.ndarray(shape, dtype, buffer).__array_struct__
 
     def __del__(self) -> None:
         self._pool.give_back(self._buffer)
@@ -99,6 +99,17 @@ class BatchMemory:
             return bases == [array is not None and id(array) for array in arrays]
 
         return {name: each for name, each in found.items() if all(lies_in(one.get(name), each) for one in samples)}
+
+    def claim_alike(self, fields: Sequence[str], shape: tuple[int, ...], dtype: DTypeLike) -> Sequence[Any] | None:
+        """Do as `claim` does for fields that are always claimed together. One buffer costs less than several."""
+        with self._lock:
+            if not self.arrays:
+                whole = self.pool.empty((len(fields), self.size, *shape), dtype)
+                arrays, self.nbytes = [whole[number] for number in range(len(fields))], whole.nbytes
+                self.arrays.update(zip(fields, arrays, strict=True))
+                return arrays
+        claimed = [self.claim(field, shape, dtype) for field in fields]
+        return None if any(array is None for array in claimed) else claimed
 
     def claim(self, field: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any] | None:
         """Return the batch's array for a field, or None if another chunk has given it another shape or type."""

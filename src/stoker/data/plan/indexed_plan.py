@@ -8,9 +8,10 @@ If the batches themselves are shuffled, repeated or counted, the row is laid out
 the epoch began, and a short batch leaves its cell partly empty. The cursor then holds that cell size too.
 """
 
+import copy
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from stoker.kernels.randomness import derive_each
 
 _BATCH_ORDER_SALT = 1
 _SAMPLES_AT_ONCE, _STEPS_AT_ONCE = 2048, 16  # that are planned together
+_PACKED_STEPS_AT_ONCE = 96  # finding pieces takes many calls, however few the rows are
 
 
 def sample_keys(pass_keys: Keys, positions: Indices) -> Keys:
@@ -43,7 +45,16 @@ class IndexedPlan:
         self._batch_steps = [step for step in after if isinstance(step, IndexStep)]
         self._shard, self._has_one_source = shard, not samples.parts
         self._stride = (self._batch.size if self._batch else 1) * shard.world_size
+        self._steps_at_once = _PACKED_STEPS_AT_ONCE if samples.has_packed else _STEPS_AT_ONCE
         self._drop_last = bool(self._batch and self._batch.drop_last)
+
+    def _of_epoch(self, key: int) -> Self:
+        """Return the plan for the epoch with this key, since the number of packed rows may depend on that."""
+        if (samples := self._samples.of_epoch(key)) is self._samples:
+            return self
+        plan = copy.copy(self)
+        plan._samples = samples
+        return plan
 
     def _batch_order(self, cell: int) -> Order:
         whole, short = divmod(self._samples.length, cell)
@@ -61,8 +72,9 @@ class IndexedPlan:
 
     def step_count(self, key: int) -> int:
         """Return this rank's number of batches in the epoch with this key."""
-        order = self._batch_order(self._stride)
-        whole, short = divmod(self._samples.length, self._stride)
+        plan = self._of_epoch(key)
+        order = plan._batch_order(self._stride)
+        whole, short = divmod(plan._samples.length, self._stride)
         if order.length == ENDLESS or not short or self._shard.share(short):
             return order.length
         batches, _ = order.trace(np.arange(order.length), np.full(order.length, key, np.uint64))
@@ -71,17 +83,17 @@ class IndexedPlan:
     def assignments(self, key: int, cursor: Any, dispatcher: Dispatcher) -> Iterator[Assignment]:
         """Yield the task for each batch after the cursor, in the epoch with this key."""
         if self._has_one_source and not self._batch_steps:
-            return self._in_blocks(key, cursor[0] if cursor else 0)
-        return self._starting_at(key, *(cursor or [0]))
+            return self._of_epoch(key)._in_blocks(key, cursor[0] if cursor else 0)
+        return self._of_epoch(key)._starting_at(key, *(cursor or [0]))
 
     def step(self, key: int, number: int) -> Assignment:
         """Return the task for one batch, by its number."""
-        return next(self._starting_at(key, number * self._stride))
+        return next(self._of_epoch(key)._starting_at(key, number * self._stride))
 
     def _in_blocks(self, key: int, first: int) -> Iterator[Assignment]:
         """Do as `_starting_at` does, for batches in sequence from one source. It plans several in the same calls."""
         stride, end, whole = self._stride, self._samples.length, self._shard.share(self._stride)
-        steps, size = min(_STEPS_AT_ONCE, _SAMPLES_AT_ONCE // len(whole) + 1), len(whole)
+        steps, size = min(self._steps_at_once, _SAMPLES_AT_ONCE // len(whole) + 1), len(whole)
         slots = np.arange(size)
         while count := min(steps, (end - first) // stride):
             starts = range(first, first + count * stride, stride)

@@ -13,14 +13,16 @@ from itertools import chain, pairwise
 from typing import Any
 
 from stoker.data.exec.dispatch import Dispatcher
+from stoker.data.plan.bucket_plan import BucketPlan
 from stoker.data.plan.indexed_plan import IndexedPlan
-from stoker.data.plan.order import Samples
+from stoker.data.plan.order import Samples, schedule_of
 from stoker.data.plan.ranks import RankShare
 from stoker.data.plan.read_ahead import with_reads_begun
 from stoker.data.plan.shuffle_check import with_shuffle_check
 from stoker.data.plan.streams import (
     Concatenated,
     GroupIntoBatches,
+    Interleaved,
     Item,
     Iterated,
     Load,
@@ -30,8 +32,22 @@ from stoker.data.plan.streams import (
 )
 from stoker.data.run.batching import Assignment, Work
 from stoker.data.run.program import Program
+from stoker.data.sequences.streams import packed_as_stream
 from stoker.data.spec.index_steps import Repeat, Shuffle, Take
-from stoker.data.spec.recipe import Batch, Cache, Filter, Joined, Map, Operator, Recipe, Relabel, SampleStep
+from stoker.data.spec.orders import can_be_ordered
+from stoker.data.spec.recipe import (
+    Batch,
+    Cache,
+    Filter,
+    Joined,
+    Map,
+    Mixed,
+    Operator,
+    Packed,
+    Recipe,
+    Relabel,
+    SampleStep,
+)
 from stoker.data.spec.sources import Records, Reiterable
 from stoker.data.spec.steps import ENDLESS, IndexStep, Pairs, Stream, StreamPass, StreamStep
 
@@ -88,6 +104,8 @@ Plan = IndexedPlan | StreamPlan
 
 def plan_for(recipe: Recipe, shard: RankShare, fuse: bool) -> Plan:
     """Return the plan of one rank's batches. With `fuse`, neighbouring operators run as one stage."""
+    if isinstance(source := recipe.source, Packed) and source.packing.is_bucket and not recipe.is_stream:
+        return BucketPlan(recipe, source, shard, fuse)
     return (StreamPlan if recipe.is_stream else IndexedPlan)(recipe, shard, fuse)
 
 
@@ -113,16 +131,22 @@ class _Batches(Stream):
         self.plan.check_cursor(cursor)
 
 
-def streamed(recipe: Recipe) -> Recipe:
-    """Return the recipe with its `stream` in place of each source that has one, unless a step needs indices."""
+def streamed(recipe: Recipe, in_lanes: bool = False) -> Recipe:
+    """Return the recipe with its `stream` in place of each source that has one, unless a step needs indices.
+
+    What is mixed, packed or bucketed keeps its length, unless it is to be dealt out `in_lanes`.
+    """
     source, kinds = recipe.source, (Map, Filter, Relabel, Batch, Shuffle, Repeat, Take)
     if not all(type(step) in kinds or isinstance(step, StreamStep) for step in recipe.steps):
         return recipe
     functions = (step.function for step in recipe.steps if isinstance(step, Map))
     if any(isinstance(function, Operator) and function._needs_indices for function in functions):
         return recipe
-    if type(source) is Joined:
-        parts = tuple(map(streamed, source.parts))
+    if isinstance(source, Packed) and in_lanes and (documents := streamed(source.documents, True)).has_iterable:
+        later = recipe.steps[1:] if source.packing.is_bucket else recipe.steps  # without a bucket's own `Batch`
+        return packed_as_stream(documents, source.packing).then(*later)
+    if isinstance(source, Joined) and (not isinstance(source, Mixed) or (in_lanes and source.by == "samples")):
+        parts = tuple(streamed(part, in_lanes) for part in source.parts)
         is_same = all(map(operator.is_, parts, source.parts))
         return recipe if is_same else replace(recipe, source=replace(source, parts=parts))
     if not isinstance(source, Records) or source.stream is None:
@@ -158,7 +182,7 @@ def _stream_of(
     # A cache stays with the filters before it, since it knows samples by their place in the source.
     if isinstance(last, Map | Relabel) or (isinstance(last, Cache) and not recipe.has(Filter)):
         return _stream_of(earlier, (last, *later), fuse, part, later_buffer)
-    if not (recipe.has_iterable or recipe.has(Batch | StreamStep) or recipe.follows(Take, Filter)):
+    if can_be_ordered(recipe) and not recipe.has(Batch):
         # A filter commutes with shuffling and repeating, so those still move indices alone.
         if not recipe.has(Filter):
             return Positions(Samples(recipe, later, fuse, part=part))
@@ -179,4 +203,7 @@ def _stream_of(
     if isinstance(source, Reiterable):
         return Iterated(source, Program(later, fuse, part), bool(later_buffer))
     parts = enumerate(recipe.parts)
-    return Concatenated([_stream_of(each, later, fuse, f" of part {n}{part}", later_buffer) for n, each in parts])
+    streams = [_stream_of(each, later, fuse, f" of part {n}{part}", later_buffer) for n, each in parts]
+    return (
+        Interleaved(streams, schedule_of(source), source.until) if isinstance(source, Mixed) else Concatenated(streams)
+    )

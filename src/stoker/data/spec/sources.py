@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.data.chunk import Chunk, Rows
-from stoker.data.output.memory import Pool
+from stoker.data.output.memory import BatchMemory, Pool
 from stoker.data.output.tree import map_leaves
 from stoker.data.source import Classes, Column, Source, value_at
 from stoker.data.spec import tables
@@ -31,6 +31,14 @@ class Records(Source):
     @abstractmethod
     def load(self, chunk: Chunk) -> None:
         """Give the chunk its samples, or a column of them in `table[WHOLE]`."""
+
+    def load_into(self, chunk: Chunk, batch: BatchMemory | None) -> bool:
+        """Do as `load` does. No step follows if there is a `batch`, so arrays may be written straight there.
+
+        Returns whether every field of every sample is now there.
+        """
+        self.load(chunk)
+        return False
 
     def read(self, index: int) -> Any:
         raise TypeError("Records are read by `load`.")

@@ -14,7 +14,7 @@ from stoker.data.spec.recipe import Standalone
 from stoker.formats.images import pillow
 from stoker.formats.images.encoded import CheckedImages, EncodedImages, decode, size_of
 from stoker.sources.records.choice import label_among
-from stoker.tools.target_figures import TargetFacts, facts_of_targets
+from stoker.tools.inspecting.target_figures import TargetFacts, facts_of_targets
 
 _MOST_PIXELS = 1 << 16  # of one image, for its mean and deviation
 

@@ -15,8 +15,15 @@ from stoker.errors import DataError, StokerError, UsageError
 from stoker.formats.images.masks import IGNORED
 from stoker.report.data.inspection import ContactSheet, Row
 from stoker.sources.annotated.samples import AnnotatedSamples
-from stoker.tools.sheet.pictures import class_name, colour_of, is_background, labels_of, picture_of, targets_of
-from stoker.tools.sheet.pipeline import Pipeline
+from stoker.tools.inspecting.sheet.pictures import (
+    class_name,
+    colour_of,
+    is_background,
+    labels_of,
+    picture_of,
+    targets_of,
+)
+from stoker.tools.inspecting.sheet.pipeline import Pipeline
 from stoker.vision import Fields
 from stoker.vision.fields import Context
 from stoker.vision.preprocessing import PHOTO_SIDE, SMALL_SIDE, describe, operators, usual_augmentation
