@@ -67,10 +67,6 @@ class Lever:
         """Return the changes to the script that have the same effect."""
         raise NotImplementedError
 
-    def warning(self, value: Any) -> str:
-        """Return what the trials cannot rule out, for the user to be told in every run."""
-        return ""
-
     def environment(self, value: Any) -> dict[str, str]:
         """Return the variables to start the script with."""
         return {}

@@ -96,8 +96,6 @@ def kept_levers(folder: Path, command: list[str]) -> Settings:
         warn(f"These levers were measured on {tuned}, not on {_script_of(command)}.")
     if settings and cores != available_cores():
         warn(f"These levers were measured on {cores} cores, and there are {available_cores()} here. Tune again.")
-    for warning in filter(None, (lever(name).warning(value) for name, value in settings.items())):
-        warn(warning)
     return settings
 
 

@@ -1,4 +1,7 @@
-"""Puts Stoker's DataLoader in place of torch's, with a number of workers."""
+"""Puts Stoker's DataLoader in place of torch's, with a number of workers.
+
+They are not made persistent, since those would miss what a script changes in its dataset after the trials' steps.
+"""
 
 import functools
 import inspect
@@ -28,38 +31,30 @@ class _Loader(Lever):
         if (share := max(waiting, crowding)) < 0.05:
             raise Skip(f"loading takes {share:.1%} of the loop")
 
-        def using(workers: int, persistent: bool = False) -> dict[str, Any]:
-            return {"dataset": slowest.site["dataset"], "workers": workers, "persistent": persistent}
+        def using(workers: int) -> dict[str, Any]:
+            return {"dataset": slowest.site["dataset"], "workers": workers}
 
         # Our loader's batches do not depend on its workers, unless the dataset keeps state in them.
         yield Proposal(using(slowest.workers), share)
         if waiting < 0.15:
             return
         best = slowest.best_workers()
-        restarts = slowest.totals["passes"] > 1 and not slowest.site["persistent"]
         if slowest.workers and slowest.own_s < 0.5 * slowest.wait_s / slowest.workers:  # handing over costs more
             yield Proposal(using(0), share, repeats_losses=True)
-        elif best.number != slowest.workers or (restarts and best.number):
-            yield Proposal(using(best.number, restarts), share, repeats_losses=True)
+        elif best.number != slowest.workers:
+            yield Proposal(using(best.number), share, repeats_losses=True)
         left, competes = max(1, evidence.cores - best.number), slowest.work_cpu_s > slowest.blocked_s
         if competes and best.number and not evidence.on_gpu and evidence.threads > left:
-            yield Proposal(using(best.number, restarts), share, along_with={"threads": left})
+            yield Proposal(using(best.number), share, along_with={"threads": left})
 
     def describe(self, value: Any) -> str:
         count = value["workers"]
-        return f"Stoker's loader, {count or 'no'} {'persistent ' * value['persistent']}worker{'s' * (count != 1)}"
+        return f"Stoker's loader, {count or 'no'} worker{'s' * (count != 1)}"
 
     def edits(self, value: Any, evidence: "Evidence") -> list[Edit]:
         loader = next(each for each in evidence.loaders if each.site.get("dataset") == value["dataset"])
-        names = [f"{loader.argument('num_workers')}={value['workers']}"]
-        names += [f"{loader.argument('persistent_workers')}=True"] * value["persistent"]
-        text = f"Use `from stoker.torch import DataLoader`, with `{', '.join(names)}`."
-        return [Edit(f"{text} {self.warning(value)}".strip(), next(iter(loader.made_at()), None))]
-
-    def warning(self, value: Any) -> str:
-        return "Persistent workers do not see changes that the script makes to a dataset later." * bool(
-            value["persistent"]
-        )
+        text = f"Use `from stoker.torch import DataLoader`, with `{loader.argument('num_workers')}={value['workers']}`."
+        return [Edit(text, next(iter(loader.made_at()), None))]
 
     def environment(self, value: Any) -> dict[str, str]:
         return {"STOKER_SWAP_LOADER": "1"}
@@ -78,8 +73,6 @@ def _set_workers(patches: Patches, value: dict[str, Any], module: Any) -> None:
         dataset = call.arguments["dataset"]
         if type(dataset).__name__ == value["dataset"] and not isinstance(dataset, iterable):
             call.arguments["num_workers"] = value["workers"]
-            if value["persistent"]:
-                call.arguments["persistent_workers"] = True
             for name in () if value["workers"] else _WORKERS_OPTIONS:
                 call.arguments.pop(name, None)
         initialise(*call.args, **call.kwargs)
