@@ -148,6 +148,11 @@ def test_explain_says_what_was_fused_of_a_v2_chain(files, call, start, ending, f
     assert compare(lambda: Samples(files[:4], lambda path: call(transform, path))) == {*fused, looked_up}
 
 
+def test_an_array_before_the_image_is_the_plain_tensor_that_v2_normalises(files):
+    transform = v2.Compose([v2.ToImage(), FLOATS[0], v2.ToPureTensor(), FLOATS[1]])
+    compare(lambda: Samples(files[:3], lambda path: transform({"depth": noise(9, 9, 3), "image": by_pillow(path)})))
+
+
 def test_masks_of_any_size_are_resized_as_by_torch():
     rng, masks = np.random.default_rng(0), torch.from_numpy(noise(2, 400, 400))
 

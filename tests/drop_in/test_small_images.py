@@ -101,6 +101,34 @@ def test_steps_may_change_from_sample_to_sample(library, edit):
     assert compare(make, batch_size=12)
 
 
+@pytest.mark.parametrize("side", [32, 100])
+@pytest.mark.parametrize("change", [1e-6, 0.1])
+def test_a_tensor_of_means_may_be_edited_from_sample_to_sample(side, change):
+    def make():
+        mean = torch.full([3], 0.5)
+        transform = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(mean, [0.25])])
+
+        def body(number):
+            mean[0] += change * (number > 3)
+            return transform(Image.fromarray(noise(side, side, 3)))
+
+        return Samples(range(6), body)
+
+    assert compare(make, batch_size=6) == {"ToImage + ToDtype + Normalize"}
+
+
+def test_a_closed_image_raises_after_the_same_draws():
+    transform = usual(v2)
+
+    def body(number):
+        image = Image.fromarray(IMAGES[number])
+        if number > 3:
+            image.close()
+        return catching(transform)(image), torch.rand(1)
+
+    assert compare(lambda: Samples(range(6), body), batch_size=6)
+
+
 def test_a_library_that_pads_otherwise_runs_as_written_and_says_so(monkeypatch):
     monkeypatch.setattr("PIL.ImageOps._border", lambda border: (0, 0, 2 * border, 2 * border))
     monkeypatch.setattr(small._check, "has_failed", False)

@@ -68,10 +68,16 @@ def count_pointwise(steps: Sequence[Any], start: int, value: Any) -> int:
     return end - start
 
 
+def _numbers(value: Any) -> Any:
+    """Return the value with lists for its arrays and tensors, whose `repr` rounds."""
+    if isinstance(value, list | tuple):  # v2's `Normalize` makes a list of tensors of a tensor
+        return [each.tolist() if hasattr(each, "tolist") else each for each in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _settings(step: Any) -> Any:
     """What the step's result depends on. A dataset may change that from sample to sample."""
-    values = (value for name, value in vars(step).items() if name[0] != "_")
-    return type(step), repr([value.tolist() if hasattr(value, "tolist") else value for value in values])
+    return type(step), repr([_numbers(value) for name, value in vars(step).items() if name[0] != "_"])
 
 
 def as_written(steps: Sequence[Any], value: Any) -> Any:

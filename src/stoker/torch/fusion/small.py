@@ -17,7 +17,7 @@ from stoker.torch.fusion.checks import Check
 from stoker.torch.fusion.deferred import Pixels
 from stoker.torch.fusion.draws import Draws, checked
 from stoker.torch.fusion.fetch import FusedFetch
-from stoker.torch.fusion.pillow import CHANNELS, deferred_core, is_image
+from stoker.torch.fusion.pillow import CHANNELS, is_image
 
 Move = Callable[[Pixels], Pixels]  # of C x H x W planes
 _MOST_PIXELS = 96 * 96
@@ -96,9 +96,11 @@ def _moves(step: Any, shape: list[int], draws: Draws) -> list[Move]:
 
 def _frozen(value: Any) -> Any:
     """Return a value that stays equal to this one only while that does not change."""
-    if isinstance(value, dict | list | set):
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_frozen, value))
+    if isinstance(value, dict | set):
         return copy.copy(value)
-    return _ArrayValues(value) if hasattr(value, "tolist") else value
+    return _ArrayValues(value) if hasattr(value, "tolist") and not isinstance(value, np.generic) else value
 
 
 class _ArrayValues:
@@ -165,8 +167,8 @@ def small_chain(steps: Sequence[Any], value: Any, owner: FusedFetch) -> SmallCha
         return None
     if _check.has_failed or not type(value).__module__.startswith("PIL.") or value.palette:
         return None
-    if getattr(value, "tile", None) or deferred_core(value):  # it is not loaded yet, or only a part may be needed
-        return None
+    if getattr(value, "tile", None) or type(vars(value).get("_im")).__name__ != "ImagingCore":
+        return None  # it is not loaded yet, is closed, or is deferred and only a part may be needed
     key = SmallChain, id(steps[0]), len(steps), value.mode, value.size, torch.get_default_dtype()
     if (chain := owner.cache.get(key)) is None or not chain.is_current(steps):
         chain = owner.cache[key] = SmallChain(steps, value, owner)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -24,8 +25,12 @@ def _is_marked_as_image(value: Any) -> bool:
 
 
 def image_in(sample: Any) -> Any:
-    """Return the sample's image, or None unless it has only one, and that comes before every other tensor."""
-    leaves = [each for each in tree_flatten(sample)[0] if isinstance(each, torch.Tensor | Undecoded) or is_image(each)]
+    """Return the sample's image, or None unless it has only one, and that comes before every other tensor.
+
+    An array counts as a tensor, since `ToTensor` and `ToImage` make it one.
+    """
+    kinds = torch.Tensor, np.ndarray, Undecoded
+    leaves = [each for each in tree_flatten(sample)[0] if isinstance(each, kinds) or is_image(each)]
     is_alone = not any(type(each) is Undecoded or _is_marked_as_image(each) for each in leaves[1:])
     return leaves[0] if leaves and is_alone else None
 
