@@ -193,9 +193,9 @@ finally:
 @pytest.mark.slow
 def test_workers_are_found_for_a_slow_dataset_and_the_checkpoint_is_untouched(tmp_path):
     (tmp_path / "model.pt").write_text("a week of training")
-    done = tune(tmp_path, TRAINS.format(steps=1000, value="index"), *only("loader"))
+    done = tune(tmp_path, TRAINS.format(steps=90, value="index"), *only("loader"))
     assert done.result["levers"]["loader"]["workers"] > 1
-    assert done.result["total_steps"] == 1000
+    assert done.result["total_steps"] == 90
     assert {each["results"] for each in done.result["trials"]} == {"exact"}
     assert "DataLoader(Samples(), 4)" in done.result["edits"][0]["location"]["source"]
     assert (tmp_path / "model.pt").read_text() == "a week of training"

@@ -95,7 +95,7 @@ def tuning_text(result: Row, folder: Path) -> Row:
             f"The training loop is {chosen['speedup']:.2f}x as fast ({low:.2f} to {high:.2f}) with the kept levers."
         )
         notes.append(
-            f"That is for the steps after the warm-up. The {seconds(result['startup_s'])} of start-up stay, "
+            f"The speedup is of the steps after the warm-up. The {seconds(result['startup_s'])} of start-up stay, "
             "and later evaluation was not measured."
         )
     else:
