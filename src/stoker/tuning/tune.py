@@ -115,5 +115,8 @@ def _can_take_turns(evidence: Evidence) -> bool:
     gpus = [gpu for readings in run.gpu_readings().values() for gpu in readings]
     fits = _ROOM * memory < available_memory() and all(_ROOM * gpu["used"] < gpu["total"] for gpu in gpus)
     # A worker's wait for storage would go on in the other's turn, and our own loader tunes itself by the clock.
-    goes_by_clock = any(not each.is_torch or each.blocked_s > each.work_cpu_s / 2 for each in evidence.loaders)
+    goes_by_clock = any(
+        each.is_tuned or ((each.workers or each.is_torch) and each.blocked_s > each.work_cpu_s / 2)
+        for each in evidence.loaders
+    )
     return fits and not goes_by_clock and len(run.ranks) == 1 and track.facts.get("world_size", 1) == 1

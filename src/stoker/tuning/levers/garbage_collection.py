@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 class _Freeze(Lever):
     def propose(self, evidence: "Evidence") -> Iterator[Proposal]:
-        if evidence.is_torch and (share := evidence.share("gc")) > 0.04:
+        collections = evidence.track.timeline.in_phase("gc").sum()  # one or two follow the imports in any script
+        if evidence.is_torch and collections > 2 and (share := evidence.share("gc")) > 0.04:
             yield Proposal(True, share)
 
     def describe(self, value: Any) -> str:

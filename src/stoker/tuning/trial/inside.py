@@ -82,7 +82,8 @@ class _Reporter:
     def _keep_loss(self, args: Any, kwargs: Any) -> None:
         if self._losses_seen < _MOST_LOSSES and args and getattr(args[0], "is_floating_point", bool)():
             self._losses_seen += 1
-            self._losses.append(args[0].detach().mean())
+            loss = args[0].detach().mean()
+            self._losses.append(float(loss) if loss.is_cpu else loss)  # small tensors would fragment the heap
 
     def _after_probes_step(self, optimizer: int) -> None:
         self._by_optimizer = bool(optimizer and self._session.current.backwards and self._losses_seen)
