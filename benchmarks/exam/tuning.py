@@ -26,7 +26,6 @@ register_optimizer_step_post_hook(lambda *_: print(time.monotonic(), file=log))
 sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
-# Its batches come from a DataLoader and its activations are large, so the profile still suggests levers.
 TUNED = """
 import ctypes, torch
 from torch import nn
