@@ -76,9 +76,9 @@ class Evidence:
             return self.share("forward", "backward")
         return self.share_of(sum(row["seconds"] for row in operators if any(word in row["name"] for word in words)))
 
-    def line(self, pattern: str, otherwise: str = "") -> Location | None:
-        """Return the first of the user's lines that matches, or else one that does something, such as "update"."""
-        return next(iter(self.track.run.code.find(pattern) or self.track.lines_of(otherwise)), None)
+    def line(self, pattern: str) -> Location | None:
+        """Return the first of the user's lines that matches."""
+        return next(iter(self.track.run.code.find(pattern)), None)
 
     @property
     def optimizer_line(self) -> Location | None:

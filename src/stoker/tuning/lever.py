@@ -51,6 +51,7 @@ class Lever:
 
     changes_results = False  # if so, it is tried only on request
     changes_draws = False
+    works_ahead = False  # of the loop, so that its first steps use what was made in the warm-up
     rounding = 1e-4  # by how much the first loss may differ, as a share
     setup_s = 0.0  # for how long it may hold up the first steps
     if_it_crashes = ""  # the usual remedy

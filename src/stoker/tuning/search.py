@@ -221,7 +221,8 @@ class Search:
         if measurement.results not in (losses.CHANGED, losses.NOT_FINITE) or results == losses.NOT_FINITE:
             measurement.results = results
         gain = sum(pair.baseline) / sum(pair.trial)
-        if "loader" in measurement.settings and gain > _MUCH_FASTER and measurement.stretch == 1:
+        works_ahead = any(lever(name).works_ahead for name in measurement.settings)
+        if works_ahead and gain > _MUCH_FASTER and measurement.stretch == 1:
             # Over few steps, a much faster trial would live on the batches that were loaded in its warm-up.
             measurement.stretch = min(gain, _MOST_STRETCH)
             if self._length(measurement).trial > 1.5 * length.trial and self._is_allowed(measurement):

@@ -19,7 +19,7 @@ _WORKERS_OPTIONS = "prefetch_factor", "persistent_workers", "multiprocessing_con
 
 
 class _Loader(Lever):
-    changes_draws = True
+    changes_draws = works_ahead = True
     setup_s = 60.0  # its kernels may have to be compiled
 
     def propose(self, evidence: "Evidence") -> Iterator[Proposal]:

@@ -7,7 +7,6 @@ away. Landlock refuses writes elsewhere. Many containers allow only the latter, 
 import ctypes
 import os
 import re
-import signal
 import site
 import struct
 import subprocess
@@ -20,11 +19,12 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from stoker.storage.cache import cache_folder
+from stoker.tools.launch import die_with_parent
 
 SWITCH = "STOKER_SANDBOX"
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
-_PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS = 1, 38
+_PR_SET_NO_NEW_PRIVS = 38
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # Landlock's system calls, on every architecture
 _WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 0x2, 0x1FF0, 0x2000, 0x4000
 _SYSTEMS_OWN = "/dev", "/proc", "/sys"
@@ -55,14 +55,15 @@ class Sandbox:
 
     def entering(self, folder: Path) -> Callable[[], None]:
         """Return the `preexec_fn` for a trial that has this folder of its own."""
+        tie_to_parent = die_with_parent()
 
         def enter() -> None:
             if self.has_overlay:
                 self._overlay(folder)
             if self._landlock:
                 self._restrict()
-            if sys.platform == "linux":
-                self._libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if tie_to_parent:
+                tie_to_parent()
 
         return enter
 
