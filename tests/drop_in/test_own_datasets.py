@@ -16,6 +16,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps
+from same_batches import Samples as Photos
 from support import photo, real, run_script, save
 from torch.utils.data import DataLoader as TorchsLoader
 from torchvision import datasets, transforms
@@ -25,20 +26,6 @@ import stoker
 from stoker.torch import DataLoader
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-class Photos(torch.utils.data.Dataset):
-    """Seeds each sample, so that both loaders make the same draws."""
-
-    def __init__(self, paths, body):
-        self.paths, self.body = paths, body
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, index):
-        torch.manual_seed(index)
-        return self.body(self.paths[index])
 
 
 def opened(transform):
